@@ -1,0 +1,1 @@
+"""The memory of an LLM server, as a library."""

@@ -1,0 +1,61 @@
+"""Every error that kvgrove raises."""
+
+
+class KVGroveError(Exception):
+    """The base of all kvgrove's errors."""
+
+
+class InvalidArgumentError(KVGroveError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(KVGroveError, TypeError):
+    """An argument has the wrong type, or a tensor the wrong dtype."""
+
+
+class CacheFullError(KVGroveError):
+    """There is no room now. There may be once other sequences close."""
+
+
+class RequestTooLargeError(KVGroveError, ValueError):
+    """The request could not run even if it were alone."""
+
+
+class SequenceBusyError(KVGroveError):
+    """A step that has not ended holds the sequence."""
+
+
+class SequenceClosedError(KVGroveError):
+    """The sequence has been closed."""
+
+
+class StaleStepError(KVGroveError):
+    """The step has been committed or aborted."""
+
+
+class QueueFullError(KVGroveError):
+    """`max_waiting` requests are waiting, and the caller chose not to wait."""
+
+
+class EngineClosedError(KVGroveError):
+    """The engine is not running: it is outside its `async with`."""
+
+
+class ModelLoadError(KVGroveError):
+    """The model or its tokenizer could not be found or read."""
+
+
+class UnsupportedModelError(ModelLoadError, ValueError):
+    """The model could give other answers under kvgrove than it gives alone."""
+
+
+class ModelError(KVGroveError):
+    """The model failed in a step. Its own exception, if any, is the `__cause__`."""
+
+
+class ResourceError(KVGroveError):
+    """A resource manager failed. Its own exception is the `__cause__`."""
+
+
+class DeviceError(KVGroveError, RuntimeError):
+    """The device is missing or out of memory, or its kernels do not build, launch or check out."""

@@ -1,0 +1,1 @@
+"""Attention and copies over paged K and V: one interface, a CPU and a CUDA back end."""

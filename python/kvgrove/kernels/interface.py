@@ -1,0 +1,119 @@
+"""What the cache asks of a back end, and the data that it hands over.
+
+A *slot* is the place of one token: `block id * tokens_per_block + offset in the block`. A *row* is
+one sequence, or one beam of it, in a step. Block 0 is reserved: it pads block tables, and like any
+slot that holds no token of the row being computed it may contain anything, NaN included.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """One layer's K and V.
+
+    `data` is contiguous, `[blocks, elements per block]`, and starts on a 256-byte border. A block
+    is its K, `[heads, tokens, key_dim]`, followed by its V, `[heads, tokens, value_dim]`, so a
+    kernel reads it front to back, and ascending blocks as one stream.
+    """
+
+    data: torch.Tensor
+    num_heads: int
+    tokens_per_block: int
+    key_dim: int
+    value_dim: int
+
+    def views(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return K and V as strided views, each `[blocks, tokens, heads, dim]`."""
+        heads, tokens = self.num_heads, self.tokens_per_block
+        border = heads * tokens * self.key_dim
+        keys = self.data[:, :border].unflatten(1, (heads, tokens, self.key_dim))
+        values = self.data[:, border:].unflatten(1, (heads, tokens, self.value_dim))
+        return keys.transpose(1, 2), values.transpose(1, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Indirection:
+    """Where beams find their histories, since reordering them moves no K or V.
+
+    Row `r` reads a position `p >= starts[r]` through row `table[r, p - starts[r]]` of the block
+    table, and earlier positions through its own. A beam has one query, and starts on a block
+    border. Any other row starts at its length, so it never looks here.
+    """
+
+    table: NDArray[np.int32]
+    starts: NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A step's rows, in contiguous host arrays that nobody else changes."""
+
+    query_starts: NDArray[np.int32]
+    """`[rows + 1]`: where each row's tokens begin in the packed batch. No row is empty."""
+
+    seq_lens: NDArray[np.int32]
+    """`[rows]`, the step's tokens included. They are the row's last positions."""
+
+    block_table: NDArray[np.int32]
+    """`[rows or more, blocks]`. Rows past the step's own hold the blocks of dropped beams."""
+
+    slots: NDArray[np.int64]
+    """`[tokens]`: where each token's K and V go."""
+
+    shared_prefixes: NDArray[np.int32]
+    """`[n, 3]`: first row, number of rows (2 or more), and tokens that these rows have in common.
+
+    The ranges ascend and do not overlap. Their rows have one query each, and the common tokens
+    are one or more whole blocks that lie before every query and every indirection. This is a hint
+    for speed: a kernel may read those blocks once for all the rows.
+    """
+
+    indirection: Indirection | None
+
+
+class StepKernels(Protocol):
+    """The kernels of one step.
+
+    Tensors are `[tokens, heads, dim]`, of the pool's dtype, on its device, and detached. Their
+    shapes have been checked. They may have any strides and any alignment.
+    """
+
+    def write(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Store the step's K and V in their slots."""
+
+    def attend(
+        self, layer: int, q: torch.Tensor, scale: float, softcap: float | None
+    ) -> torch.Tensor:
+        """Return causal attention over the stored K and V, `[tokens, query heads, value_dim]`.
+
+        Query head `h` reads KV head `h // (query heads // KV heads)`. A score is `scale * q @ k`,
+        then `softcap * tanh(score / softcap)`.
+        """
+
+
+class Kernels(Protocol):
+    """A back end, made from the `Pages` of every layer. Threads may run different steps at once.
+
+    The layers agree in dtype, blocks and tokens per block, and may differ in heads and dims.
+    """
+
+    def plan(self, rows: Rows) -> StepKernels:
+        """Do the work that all the layers of a step share."""
+
+    def copy_blocks(self, pairs: NDArray[np.int64]) -> None:
+        """Copy blocks in every layer. `pairs` is `[n, 2]`: source, destination.
+
+        No destination is also a source, or a destination twice.
+        """
+
+    def copy_slots(self, pairs: NDArray[np.int64]) -> None:
+        """Copy single tokens in every layer, under the rules of `copy_blocks`."""

@@ -1,0 +1,1 @@
+//! The books of a paged, prefix-reusing KV cache.

@@ -1,0 +1,1 @@
+//! Paged attention and KV copies for the CPU.

@@ -1,0 +1,28 @@
+"""The device under test, and a way to run async tests where pytest-asyncio is not installed."""
+
+import asyncio
+import inspect
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser, pluginmanager):
+    parser.addoption("--device", default="cpu", help="where kernel, cache and engine tests run")
+    if not pluginmanager.has_plugin("asyncio"):
+        parser.addini("asyncio_mode", "unused without pytest-asyncio")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if pyfuncitem.config.pluginmanager.has_plugin("asyncio"):
+        return None
+    if not inspect.iscoroutinefunction(test):
+        return None
+    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+    return True
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return torch.device(request.config.getoption("--device"))
