@@ -1,0 +1,200 @@
+"""Hand-made pages and rows, and dense attention in fp64 to compare a back end with.
+
+A `Scene` notes each row's history as a plain list of slots. The oracle reads only these lists,
+never a block table. Every slot outside them holds NaN.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kvgrove.kernels.interface import Indirection, Pages, Rows
+
+# Inputs are exact in every dtype, so this covers rounding the weights and the result.
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+@dataclass(frozen=True)
+class Shape:
+    query_heads: int = 4
+    kv_heads: int = 2
+    key_dim: int = 16
+    value_dim: int = 16
+
+
+def nan_pages(shape, num_blocks, tokens_per_block, dtype, device):
+    """One layer's pages, on a 256-byte border and full of NaN."""
+    size = num_blocks * shape.kv_heads * tokens_per_block * (shape.key_dim + shape.value_dim)
+    memory = torch.full((size + 256,), torch.nan, dtype=dtype, device=device)
+    skip = -memory.data_ptr() % 256 // dtype.itemsize
+    data = memory[skip : skip + size].view(num_blocks, -1)
+    return Pages(data, shape.kv_heads, tokens_per_block, shape.key_dim, shape.value_dim)
+
+
+def by_slot(pages):
+    """Copies of K and V on the CPU, each `[slots, heads, dim]`."""
+    return tuple(view.cpu().flatten(0, 1).clone() for view in pages.views())
+
+
+def dense_attention(q, k, v, scale, softcap):
+    """Causal attention in fp64 of one row, whose queries are its last positions."""
+    group = q.shape[1] // k.shape[1]
+    k, v = (x.double().repeat_interleave(group, dim=1) for x in (k, v))
+    scores = scale * torch.einsum("qhd,khd->hqk", q.double(), k)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+@dataclass
+class _Row:
+    blocks: list[int]
+    history: list[int]
+    queries: int
+    lineage: list[int]
+
+
+class Scene:
+    """The rows of one step, added one request at a time, on shuffled blocks."""
+
+    def __init__(self, tokens_per_block=16, seed=0):
+        self.tokens_per_block = tokens_per_block
+        self.num_blocks = 1
+        self._random = np.random.default_rng(seed)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._rows = []
+        self._dropped = []
+        self._shared = []
+
+    def sequence(self, length, queries=1):
+        """Add a row of `length` tokens, of which the last `queries` are the step's."""
+        blocks = self._take(length)
+        self._rows.append(_Row(blocks, self._slots(blocks)[:length], queries, []))
+        return self
+
+    def forks(self, shared_blocks, own_lengths):
+        """Add decoding rows that begin with the same blocks, and say so in `shared_prefixes`."""
+        common = shared_blocks * self.tokens_per_block
+        prompt = self._take(common)
+        self._shared.append((len(self._rows), len(own_lengths), common))
+        for own in own_lengths:
+            blocks = prompt + self._take(own)
+            self._rows.append(_Row(blocks, self._slots(blocks)[: common + own], 1, []))
+        return self
+
+    def beams(self, shared_blocks, widths):
+        """Add the beams of a search that had these widths, one per token, with random parents."""
+        common = shared_blocks * self.tokens_per_block
+        prompt = self._take(common)
+        tables = [prompt + self._take(len(widths)) for _ in range(max(widths))]
+        slots = [self._slots(blocks) for blocks in tables]
+        lineages = [[]]
+        for width in widths:
+            parents = self._random.integers(len(lineages), size=width)
+            lineages = [[*lineages[parent], beam] for beam, parent in enumerate(parents)]
+
+        first, width = len(self._rows), widths[-1]
+        # Dropped beams count from the end of the block table, whose height is not known yet.
+        table_rows = [*range(first, first + width)]
+        for blocks in tables[width:]:
+            self._dropped.insert(0, blocks)
+            table_rows.append(-len(self._dropped))
+        for blocks, lineage in zip(tables, lineages, strict=False):
+            own = [slots[beam][common + i] for i, beam in enumerate(lineage)]
+            through = [table_rows[beam] for beam in lineage]
+            self._rows.append(_Row(blocks, self._slots(prompt) + own, 1, through))
+        if width > 1 and common:
+            self._shared.append((first, width, common))
+        return self
+
+    def rows(self):
+        tables = [row.blocks for row in self._rows] + self._dropped
+        indirection = None
+        if any(row.lineage for row in self._rows):
+            indirection = Indirection(
+                _padded([[i % len(tables) for i in row.lineage] for row in self._rows]),
+                np.array([len(row.history) - len(row.lineage) for row in self._rows], np.int32),
+            )
+        return Rows(
+            query_starts=np.cumsum([0] + [row.queries for row in self._rows], dtype=np.int32),
+            seq_lens=np.array([len(row.history) for row in self._rows], np.int32),
+            block_table=_padded(tables),
+            slots=np.array(
+                [s for row in self._rows for s in row.history[-row.queries :]], np.int64
+            ),
+            shared_prefixes=np.array(self._shared, np.int32).reshape(-1, 3),
+            indirection=indirection,
+        )
+
+    def layer(self, shape, dtype, device):
+        """Draw one layer's numbers, and store the K and V of the tokens before the step."""
+        pages = nan_pages(shape, self.num_blocks, self.tokens_per_block, dtype, device)
+        slots = torch.from_numpy(self.rows().slots)
+        past = sorted({slot for row in self._rows for slot in row.history[: -row.queries]})
+        past = torch.tensor(past, dtype=torch.int64)
+        where = (past // self.tokens_per_block, past % self.tokens_per_block)
+        dense = []
+        for view in pages.views():
+            dense.append(self._normal((view.shape[0] * view.shape[1], *view.shape[2:]), dtype))
+            view[where] = dense[-1][past].to(device)
+        q = self._normal((len(slots), shape.query_heads, shape.key_dim), dtype)
+        k, v = (x[slots].to(device) for x in dense)
+        return Layer(pages, q.to(device), k, v, *dense, self._rows)
+
+    def _normal(self, size, dtype):
+        return torch.randn(size, generator=self._generator).to(dtype)
+
+    def _take(self, tokens):
+        count = -(-tokens // self.tokens_per_block)
+        self.num_blocks += count
+        return (self._random.permutation(count) + self.num_blocks - count).tolist()
+
+    def _slots(self, blocks):
+        size = self.tokens_per_block
+        return [block * size + offset for block in blocks for offset in range(size)]
+
+
+@dataclass
+class Layer:
+    """One layer of a scene: its pages before the step, the step's tensors, and the truth."""
+
+    pages: Pages
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    keys_by_slot: torch.Tensor
+    values_by_slot: torch.Tensor
+    rows: list[_Row]
+
+    def assert_attention(self, out, scale, softcap=None):
+        queries = self.q.cpu().split([row.queries for row in self.rows])
+        expected = [
+            dense_attention(
+                q, self.keys_by_slot[row.history], self.values_by_slot[row.history], scale, softcap
+            )
+            for q, row in zip(queries, self.rows, strict=True)
+        ]
+        assert (out.dtype, out.device) == (self.q.dtype, self.q.device)
+        tolerance = TOLERANCES[out.dtype]
+        torch.testing.assert_close(
+            out.cpu().double(), torch.cat(expected), atol=tolerance, rtol=tolerance
+        )
+
+
+def check(kernels, device, scene, shape=None, dtype=torch.float32, scale=None, softcap=None):
+    """Write and attend one layer of `scene`, and compare with dense attention."""
+    shape = shape or Shape()
+    scale = shape.key_dim**-0.5 if scale is None else scale
+    layer = scene.layer(shape, dtype, device)
+    step = kernels([layer.pages]).plan(scene.rows())
+    step.write(0, layer.k, layer.v)
+    layer.assert_attention(step.attend(0, layer.q, scale, softcap), scale, softcap)
+
+
+def _padded(lists):
+    table = np.zeros((len(lists), max(map(len, lists))), np.int32)
+    for row, entries in zip(table, lists, strict=True):
+        row[: len(entries)] = entries
+    return table
