@@ -1,0 +1,1 @@
+"""What the engine asks of a model, and unmodified transformers models that provide it."""

@@ -1,0 +1,33 @@
+"""What the engine asks of a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from kvgrove.cache.step import Step
+from kvgrove.config import Attention
+
+
+class Model(Protocol):
+    """A function from a step to its logits, which keeps its K and V in the cache.
+
+    The engine also reads these attributes, where a model has them:
+
+    - `vocab_size`: token ids must be below it.
+    - `eos_token_ids`: the tokens that end an answer, unless a request names its own.
+    - `max_context`: the most positions that the model computes correctly, or None for no limit.
+    - `device`, `dtype`: where the cache lives, and the type of its K and V.
+    - `model_id`: names the weights, as part of the identity of what is cached.
+    - `load_weights(named_tensors)`: replaces weights, or raises and changes none.
+    """
+
+    @property
+    def layers(self) -> Sequence[Attention]:
+        """What each layer stores. `step.attend` takes an index into this."""
+
+    def __call__(self, step: Step, /) -> torch.Tensor:
+        """Attend once in every layer, and return `[len(step.logit_rows), vocabulary]` logits.
+
+        There may be no logit rows. The engine calls this from a worker thread.
+        """

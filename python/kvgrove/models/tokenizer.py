@@ -1,0 +1,92 @@
+"""Text and chat messages to token ids, and back."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Tokenizer:
+    """A transformers tokenizer that threads may share."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        # Ids may have gaps, so the tokenizer's length is no bound.
+        self._max_id = max(tokenizer.get_vocab().values())
+        # Encoding resets truncation and padding, which fails while another thread is inside.
+        self._lock = threading.Lock()
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `encode_chat` can be used."""
+        return bool(self._tokenizer.chat_template)
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`, with the special tokens that the model expects, such as BOS."""
+        if not isinstance(text, str):
+            raise ArgumentTypeError(f"text must be a str, not {type(text).__name__}")
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Return the ids of a conversation, up to where the assistant's next answer begins."""
+        _check_messages(messages)
+        if not self.has_chat_template:
+            raise InvalidArgumentError("the model has no chat template: pass text or token ids")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [dict(message) for message in messages], add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidArgumentError(
+                f"the chat template rejects the messages: {error}"
+            ) from error
+        # The template has written BOS, if the model wants one.
+        return self._encode(cast(str, text), add_special_tokens=False)
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """Return the text of `token_ids`, without special tokens and with its spaces as they are.
+
+        Ids that the tokenizer lacks give no text: models often pad their vocabularies.
+        """
+        known = [token for token in token_ids if 0 <= token <= self._max_id]
+        with self._lock:
+            text = self._tokenizer.decode(
+                known, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        return cast(str, text)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(
+                f"the text is not valid Unicode: character {error.start} is a lone surrogate"
+            ) from None
+        with self._lock:
+            return self._tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, verbose=False
+            )
+
+
+def _check_messages(messages: object) -> None:
+    """Refuse what a template would skip, or write into the prompt as a Python value."""
+    if not isinstance(messages, Sequence) or isinstance(messages, str | bytes):
+        raise ArgumentTypeError(f"messages must be a list, not {type(messages).__name__}")
+    if not messages:
+        raise InvalidArgumentError("a conversation needs at least one message")
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            raise ArgumentTypeError(f"message {index} must be a dict, not {type(message).__name__}")
+        only_calls_tools = message.get("tool_calls") and message.get("content") is None
+        for field in ("role",) if only_calls_tools else ("role", "content"):
+            if field not in message:
+                raise InvalidArgumentError(f"message {index} has no {field!r}")
+            if not isinstance(message[field], str):
+                found = type(message[field]).__name__
+                raise ArgumentTypeError(
+                    f"the {field} of message {index} must be a str, not {found}"
+                )
