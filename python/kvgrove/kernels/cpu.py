@@ -1,4 +1,4 @@
-"""The CPU back end, in plain torch: gather each row's history, then attend densely."""
+"""The CPU back end: the kernels of `rust/kernels`, on torch's threads and without the GIL."""
 
 from collections.abc import Sequence
 
@@ -6,64 +6,59 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvgrove._native import CpuPool, CpuStep, cpu_isas
+from kvgrove.errors import InvalidArgumentError
 from kvgrove.kernels.interface import Pages, Rows, StepKernels
 
 
 class CpuKernels:
-    """`Kernels` for pages in host memory."""
+    """`Kernels` for pages in host memory.
 
-    def __init__(self, pages: Sequence[Pages]) -> None:
-        self._pages = list(pages)
-        self._views = [layer.views() for layer in pages]
-        self._tokens_per_block = pages[0].tokens_per_block
+    `isa` is one of the processor's instruction sets, by default the fastest.
+    """
+
+    def __init__(self, pages: Sequence[Pages], *, isa: str | None = None) -> None:
+        kinds = {(p.data.device.type, p.data.dtype, p.tokens_per_block) for p in pages}
+        if [device for device, _, _ in kinds] != ["cpu"]:
+            raise InvalidArgumentError(
+                f"the layers must be on the CPU and agree in dtype and tokens per block: {kinds}"
+            )
+        _, self._dtype, tokens_per_block = kinds.pop()
+        # Handing out a numpy view also forbids torch to resize the memory under it.
+        layers = [
+            (p.data.view(torch.uint8).numpy(), p.num_heads, p.key_dim, p.value_dim) for p in pages
+        ]
+        self._pool = CpuPool(layers, str(self._dtype), tokens_per_block, isa or cpu_isas()[0])
 
     def plan(self, rows: Rows) -> StepKernels:
-        return _CpuStep(self._views, self._tokens_per_block, rows)
+        beams = rows.indirection
+        step = self._pool.plan(
+            rows.query_starts,
+            rows.seq_lens,
+            rows.block_table,
+            rows.slots,
+            rows.shared_prefixes,
+            None if beams is None else (beams.table, beams.starts),
+        )
+        return _CpuStepKernels(step, self._dtype)
 
     def copy_blocks(self, pairs: NDArray[np.int64]) -> None:
-        source, destination = torch.tensor(pairs).unbind(1)
-        for layer in self._pages:
-            layer.data[destination] = layer.data[source]
+        self._pool.copy_blocks(pairs, torch.get_num_threads())
 
     def copy_slots(self, pairs: NDArray[np.int64]) -> None:
-        source, destination = torch.tensor(pairs).unbind(1)
-        size = self._tokens_per_block
-        for views in self._views:
-            for view in views:
-                view[destination // size, destination % size] = view[source // size, source % size]
+        self._pool.copy_slots(pairs, torch.get_num_threads())
 
 
-class _CpuStep:
-    def __init__(
-        self, views: list[tuple[torch.Tensor, torch.Tensor]], size: int, rows: Rows
-    ) -> None:
-        self._views = views
-        self._slots = torch.tensor(rows.slots // size), torch.tensor(rows.slots % size)
-        self._counts = np.diff(rows.query_starts).tolist()
-        self._histories = []
-        for row, length in enumerate(rows.seq_lens):
-            positions, through = np.arange(length), np.full(length, row)
-            if rows.indirection is not None:
-                start = rows.indirection.starts[row]
-                through[start:] = rows.indirection.table[row, : length - start]
-            blocks = rows.block_table[through, positions // size]
-            self._histories.append((torch.tensor(blocks), torch.tensor(positions % size)))
+class _CpuStepKernels:
+    def __init__(self, step: CpuStep, dtype: torch.dtype) -> None:
+        self._step = step
+        self._dtype = dtype
 
     def write(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
-        keys, values = self._views[layer]
-        keys[self._slots], values[self._slots] = k, v
+        self._step.write(layer, k, v, torch.get_num_threads())
 
     def attend(
         self, layer: int, q: torch.Tensor, scale: float, softcap: float | None
     ) -> torch.Tensor:
-        outs = []
-        for queries, history in zip(q.split(self._counts), self._histories, strict=True):
-            k, v = (view[history].float() for view in self._views[layer])
-            grouped = queries.float().unflatten(1, (k.shape[1], -1))
-            scores = scale * torch.einsum("qhgd,khd->hgqk", grouped, k)
-            if softcap is not None:
-                scores = softcap * torch.tanh(scores / softcap)
-            hidden = torch.ones(scores.shape[2:], dtype=torch.bool).triu(len(k) - len(queries) + 1)
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            outs.append(torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2))
-        return torch.cat(outs).to(q.dtype).contiguous()
+        out = self._step.attend(layer, q, scale, softcap, torch.get_num_threads())
+        return torch.from_numpy(out).view(self._dtype)

@@ -1,7 +1,223 @@
 //! The CPU kernels.
 
+mod dlpack;
+
+use std::ptr;
+use std::sync::Arc;
+
+use kvgrove_kernels::{
+    Dtype, Indirection, InvalidArgument, Isa, LayerShape, Pool, Rows, Scoring, Step, Table,
+};
+use numpy::ndarray::Dimension;
+use numpy::prelude::*;
+use numpy::{Element, PyArray2, PyArray3, PyReadonlyArray, PyReadonlyArray1, PyReadonlyArray2};
 use pyo3::prelude::*;
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+use dlpack::Exported;
+
+pyo3::import_exception!(kvgrove.errors, InvalidArgumentError);
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<CpuPool>()?;
+    module.add_class::<CpuStep>()?;
+    module.add_function(wrap_pyfunction!(cpu_isas, module)?)
+}
+
+#[pyfunction]
+fn cpu_isas() -> Vec<&'static str> {
+    Isa::available().map(Isa::name).collect()
+}
+
+#[pyclass(frozen, module = "kvgrove._native")]
+struct CpuPool {
+    pool: Arc<Pool>,
+    isa: Isa,
+    /// The arrays whose memory `pool` points into.
+    _pages: Vec<Py<PyArray2<u8>>>,
+}
+
+/// A layer's bytes as `[blocks, bytes per block]`, its heads, its key dim and its value dim.
+type LayerArguments<'py> = (Bound<'py, PyArray2<u8>>, usize, usize, usize);
+
+#[pymethods]
+impl CpuPool {
+    #[new]
+    fn new(
+        layers: Vec<LayerArguments>,
+        dtype: &str,
+        tokens_per_block: usize,
+        isa: &str,
+    ) -> PyResult<Self> {
+        let dtype = match dtype {
+            "torch.float32" => Dtype::Float32,
+            "torch.bfloat16" => Dtype::BFloat16,
+            "torch.float16" => Dtype::Float16,
+            _ => return Err(invalid(format!("the CPU kernels do not take {dtype}"))),
+        };
+        let isa = Isa::available()
+            .find(|available| available.name() == isa)
+            .ok_or_else(|| invalid(format!("this processor has {:?}, not {isa:?}", cpu_isas())))?;
+        let (first, ..) = layers
+            .first()
+            .ok_or_else(|| invalid("a pool needs a layer"))?;
+        let mut pool = Pool::new(dtype, first.shape()[0], tokens_per_block).map_err(refused)?;
+        let mut pages = Vec::new();
+        for (bytes, heads, key_dim, value_dim) in layers {
+            if !bytes.is_c_contiguous() || bytes.try_readwrite().is_err() {
+                return Err(invalid("pages must be contiguous and writeable"));
+            }
+            let memory = ptr::slice_from_raw_parts_mut(bytes.data(), bytes.len());
+            // SAFETY: `_pages` holds the array, and every step holds this object. The cache gives
+            // a slot to one writer at a time.
+            unsafe {
+                pool.add_layer(
+                    LayerShape {
+                        heads,
+                        key_dim,
+                        value_dim,
+                    },
+                    memory,
+                )
+            }
+            .map_err(refused)?;
+            pages.push(bytes.unbind());
+        }
+        Ok(Self {
+            pool: Arc::new(pool),
+            isa,
+            _pages: pages,
+        })
+    }
+
+    fn plan(
+        slf: Py<Self>,
+        query_starts: PyReadonlyArray1<i32>,
+        seq_lens: PyReadonlyArray1<i32>,
+        block_table: PyReadonlyArray2<i32>,
+        slots: PyReadonlyArray1<i64>,
+        shared_prefixes: PyReadonlyArray2<i32>,
+        indirection: Option<(PyReadonlyArray2<i32>, PyReadonlyArray1<i32>)>,
+    ) -> PyResult<CpuStep> {
+        let rows = Rows {
+            query_starts: flat("query_starts", &query_starts)?,
+            seq_lens: flat("seq_lens", &seq_lens)?,
+            block_table: table("block_table", &block_table)?,
+            slots: flat("slots", &slots)?,
+            shared_prefixes: tuples("shared_prefixes", &shared_prefixes)?,
+            indirection: match &indirection {
+                Some((through, starts)) => Some(Indirection {
+                    table: table("the indirection's table", through)?,
+                    starts: flat("the indirection's starts", starts)?,
+                }),
+                None => None,
+            },
+        };
+        let step = Step::new(Arc::clone(&slf.get().pool), &rows).map_err(refused)?;
+        Ok(CpuStep { step, pool: slf })
+    }
+
+    fn copy_blocks(
+        &self,
+        py: Python,
+        pairs: PyReadonlyArray2<i64>,
+        threads: usize,
+    ) -> PyResult<()> {
+        let pairs = tuples("pairs", &pairs)?.to_vec();
+        py.detach(|| self.pool.copy_blocks(&pairs, threads))
+            .map_err(refused)
+    }
+
+    fn copy_slots(&self, py: Python, pairs: PyReadonlyArray2<i64>, threads: usize) -> PyResult<()> {
+        let pairs = tuples("pairs", &pairs)?.to_vec();
+        py.detach(|| self.pool.copy_slots(&pairs, threads))
+            .map_err(refused)
+    }
+}
+
+#[pyclass(frozen, module = "kvgrove._native")]
+struct CpuStep {
+    step: Step,
+    pool: Py<CpuPool>,
+}
+
+#[pymethods]
+impl CpuStep {
+    fn write(
+        &self,
+        py: Python,
+        layer: i64,
+        k: &Bound<PyAny>,
+        v: &Bound<PyAny>,
+        threads: usize,
+    ) -> PyResult<()> {
+        let (layer, k, v) = (layer_index(layer)?, Exported::new(k)?, Exported::new(v)?);
+        let (k, v) = (k.view("k")?, v.view("v")?);
+        py.detach(|| self.step.write(layer, k, v, threads))
+            .map_err(refused)
+    }
+
+    fn attend<'py>(
+        &self,
+        layer: i64,
+        q: &Bound<'py, PyAny>,
+        scale: f32,
+        softcap: Option<f32>,
+        threads: usize,
+    ) -> PyResult<Bound<'py, PyArray3<u8>>> {
+        let (py, layer, q) = (q.py(), layer_index(layer)?, Exported::new(q)?);
+        let (q, scoring, isa) = (
+            q.view("q")?,
+            Scoring { scale, softcap },
+            self.pool.get().isa,
+        );
+        let [tokens, heads, dim] = self.step.output_shape(layer, &q).map_err(refused)?;
+        let out = PyArray3::zeros(py, [tokens, heads, dim * q.dtype().size_bytes()], false);
+        // SAFETY: nothing else has the new array yet.
+        let bytes = unsafe { out.as_slice_mut() }?;
+        py.detach(|| self.step.attend(layer, q, scoring, bytes, isa, threads))
+            .map_err(refused)?;
+        Ok(out)
+    }
+}
+
+fn invalid(message: impl Into<String>) -> PyErr {
+    InvalidArgumentError::new_err(message.into())
+}
+
+fn refused(error: InvalidArgument) -> PyErr {
+    invalid(error.to_string())
+}
+
+fn layer_index(layer: i64) -> PyResult<usize> {
+    layer
+        .try_into()
+        .map_err(|_| invalid(format!("layer {layer} is out of range")))
+}
+
+fn flat<'a, T: Element, D: Dimension>(
+    name: &str,
+    array: &'a PyReadonlyArray<T, D>,
+) -> PyResult<&'a [T]> {
+    let slice = array.as_slice().ok().filter(|_| array.is_c_contiguous());
+    slice.ok_or_else(|| invalid(format!("{name} must be contiguous and aligned")))
+}
+
+fn table<'a>(name: &str, array: &'a PyReadonlyArray2<i32>) -> PyResult<Table<'a>> {
+    Ok(Table {
+        entries: flat(name, array)?,
+        width: array.shape()[1],
+    })
+}
+
+fn tuples<'a, T: Element, const N: usize>(
+    name: &str,
+    array: &'a PyReadonlyArray2<T>,
+) -> PyResult<&'a [[T; N]]> {
+    if array.shape()[1] != N {
+        return Err(invalid(format!(
+            "{name} must be [n, {N}], not {:?}",
+            array.shape()
+        )));
+    }
+    Ok(flat(name, array)?.as_chunks().0)
 }

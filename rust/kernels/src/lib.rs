@@ -1,1 +1,22 @@
 //! Paged attention and KV copies for the CPU.
+//!
+//! A [`Pool`] describes the pages of every layer. A [`Step`] checks a batch's indices against it
+//! once, and then writes and attends layer by layer without checking them again. No address ever
+//! depends on what the pages hold.
+
+mod attention;
+mod element;
+mod error;
+mod pool;
+mod simd;
+mod step;
+mod tensor;
+mod threads;
+
+pub use attention::Scoring;
+pub use element::Dtype;
+pub use error::InvalidArgument;
+pub use pool::{LayerShape, MAX_HEAD_DIM, Pool};
+pub use simd::Isa;
+pub use step::{Indirection, Rows, Step, Table};
+pub use tensor::Tensor;

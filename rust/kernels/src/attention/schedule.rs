@@ -1,0 +1,130 @@
+//! Cuts a step into tasks for the threads.
+//!
+//! A segment's tokens are first cut into tiles whose queries stay in the cache. A tile that would
+//! take too large a share of the call is then cut along its positions, which keeps whole blocks
+//! together, and if that is not enough, along its heads. The dearest tasks go first.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use super::{Inputs, narrow, wide};
+use crate::step::Segment;
+
+/// So many tasks for each thread even out their ends.
+const TASKS_PER_THREAD: usize = 4;
+/// In multiply-adds: a call that costs less is over before other threads could help.
+const MIN_PARALLEL_COST: usize = 100_000;
+/// Fewer positions do not pay for merging their part.
+const MIN_PART_POSITIONS: usize = 128;
+
+/// Which kernel runs a task.
+#[derive(Clone, Copy)]
+pub(super) enum Form {
+    Narrow,
+    Wide,
+}
+
+pub(super) struct Task {
+    pub form: Form,
+    pub segment: Segment,
+    pub kv_heads: Range<usize>,
+    /// Which part of its tokens' results this is.
+    pub part: usize,
+}
+
+/// Tasks that cover each part of each query head of each token exactly once.
+pub(super) struct Schedule {
+    pub tasks: Vec<Task>,
+    /// For each token, into how many parts its positions are cut.
+    pub parts: Vec<usize>,
+    pub threads: usize,
+}
+
+impl Schedule {
+    pub fn new(inputs: &Inputs, lanes: usize, threads: usize) -> Self {
+        let Inputs {
+            step, layer, group, ..
+        } = *inputs;
+        let shape = layer.shape;
+        // Fetching a position costs about as much as two columns.
+        let head_cost = |segment: &Segment| {
+            (segment.tokens.len() * group + 2)
+                * segment.positions.len()
+                * (shape.key_dim + shape.value_dim)
+        };
+        let total = step.segments.iter().map(head_cost).sum::<usize>() * shape.heads;
+        let threads = if total < MIN_PARALLEL_COST {
+            1
+        } else {
+            threads
+        };
+        let share = if threads > 1 {
+            total.div_ceil(threads.saturating_mul(TASKS_PER_THREAD))
+        } else {
+            total
+        };
+
+        let mut tasks = Vec::with_capacity(step.segments.len());
+        let mut parts = vec![0; step.positions.len()];
+        // Shared prefixes first, so that the tokens of a tile always have equally many parts so far.
+        for segment in step.segments.iter().rev() {
+            for tokens in pieces(
+                segment.tokens.clone(),
+                (wide::panel_columns(lanes) * 4 / group).max(1),
+            ) {
+                let last = step.positions[tokens.end - 1];
+                let positions = segment.positions.start..segment.positions.end.min(last + 1);
+                let tile = Segment {
+                    tokens,
+                    positions,
+                    row: segment.row,
+                };
+                let (form, max_heads) = if narrow::suits(shape, tile.tokens.len() * group, lanes) {
+                    (Form::Narrow, shape.heads)
+                } else {
+                    (Form::Wide, 1)
+                };
+                let cuts = (head_cost(&tile) * max_heads).div_ceil(share);
+                let length = tile.positions.len().div_ceil(cuts).max(MIN_PART_POSITIONS);
+                let mut part = parts[tile.tokens.start];
+                for positions in pieces(
+                    tile.positions.clone(),
+                    length.next_multiple_of(narrow::TILE),
+                ) {
+                    let segment = Segment {
+                        positions,
+                        ..tile.clone()
+                    };
+                    // Rounding up spares a piece that is only just over its share.
+                    let heads = share.div_ceil(head_cost(&segment)).min(max_heads);
+                    for kv_heads in pieces(0..shape.heads, heads) {
+                        tasks.push(Task {
+                            form,
+                            segment: segment.clone(),
+                            kv_heads,
+                            part,
+                        });
+                    }
+                    part += 1;
+                }
+                parts[tile.tokens].fill(part);
+            }
+        }
+        tasks.reverse();
+        tasks.sort_by_key(|task| Reverse(head_cost(&task.segment) * task.kv_heads.len()));
+        Self {
+            tasks,
+            parts,
+            threads,
+        }
+    }
+}
+
+/// `range` in pieces of `length`, of which the last may be shorter.
+#[inline(always)]
+pub(super) fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    range
+        .step_by(length)
+        .map(move |start| start..end.min(start + length))
+}

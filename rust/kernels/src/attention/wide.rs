@@ -1,0 +1,339 @@
+//! Attention for many columns, as in a prefill or over a shared prefix: two matrix products.
+//!
+//! A vector runs across the columns, so the softmax needs no sums across lanes, and K and V need no
+//! transposing: their elements are broadcast. Each tile of positions is widened to `f32` once, and
+//! then serves every *panel* of up to three vectors of columns:
+//!
+//! ```text
+//! scores[position, column]  = Σ keys[position, d] * queries[d, column]
+//! sums[d, column]          += Σ values[position, d] * weights[position, column]
+//! ```
+//!
+//! Both are the same [`product`], which keeps 4 rows by 3 vectors in registers.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::narrow::refill;
+use super::results::{NO_REFERENCE, Part, Results};
+use super::schedule::{Task, pieces};
+use super::{Column, Inputs};
+use crate::element::Element;
+use crate::pool::{MAX_HEAD_DIM, Plane};
+use crate::simd::{CACHE_LINE_BYTES, Simd, math, prefetch};
+use crate::step::History;
+
+/// Positions in a tile: a multiple of `ROWS`.
+const TILE: usize = 64;
+const ROWS: usize = 4;
+const PANEL_VECTORS: usize = 3;
+/// How far ahead of the position being widened the next are fetched.
+const PREFETCH_POSITIONS: usize = 16;
+
+/// The columns of a full panel.
+pub(super) fn panel_columns(lanes: usize) -> usize {
+    PANEL_VECTORS * lanes
+}
+
+/// One head's K or V for a tile, as `[TILE, stride]` floats.
+struct Widened<S: Simd> {
+    vectors: Vec<S::Vector>,
+    dim: usize,
+    /// An odd number of cache lines, so that a walk down the positions uses every cache set.
+    stride: usize,
+}
+
+impl<S: Simd> Widened<S> {
+    fn new(simd: S, dim: usize) -> Self {
+        const LINE: usize = CACHE_LINE_BYTES / size_of::<f32>();
+        let stride = (dim.div_ceil(LINE) | 1) * LINE;
+        Self {
+            vectors: vec![simd.splat(0.0); TILE * stride / S::LANES],
+            dim,
+            stride,
+        }
+    }
+
+    #[inline(always)]
+    fn fill<E: Element>(
+        &mut self,
+        simd: S,
+        plane: &Plane,
+        history: &History,
+        task: &Task,
+        positions: Range<usize>,
+    ) {
+        let (head, last) = (task.kv_heads.start, task.segment.positions.end - 1);
+        for (row, position) in simd
+            .lanes_mut(&mut self.vectors)
+            .chunks_exact_mut(self.stride)
+            .zip(positions)
+        {
+            prefetch(
+                plane.at(history.slot(last.min(position + PREFETCH_POSITIONS)), head),
+                plane.token_stride,
+            );
+            // SAFETY: the slot and the head are in the pool, where a head is `dim` `E`s.
+            unsafe {
+                E::widen(
+                    simd,
+                    plane.at(history.slot(position), head).cast(),
+                    &mut row[..self.dim],
+                )
+            };
+        }
+    }
+}
+
+/// A thread's working memory. Heads are kept as `[panel, d, column]`.
+pub(super) struct Wide<'a, S: Simd, E> {
+    simd: S,
+    inputs: &'a Inputs<'a>,
+    /// `value_dim`, rounded up to whole `ROWS`.
+    value_rows: usize,
+    columns: Vec<Column>,
+    queries: Vec<S::Vector>,
+    keys: Widened<S>,
+    values: Widened<S>,
+    /// `[TILE, column]`: one panel's scores, and then its weights.
+    scores: Vec<S::Vector>,
+    references: Vec<S::Vector>,
+    weight_sums: Vec<S::Vector>,
+    value_sums: Vec<S::Vector>,
+    element: PhantomData<E>,
+}
+
+impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
+    pub fn new(simd: S, inputs: &'a Inputs) -> Self {
+        let shape = inputs.layer.shape;
+        Self {
+            simd,
+            inputs,
+            value_rows: shape.value_dim.next_multiple_of(ROWS),
+            columns: Vec::new(),
+            queries: Vec::new(),
+            keys: Widened::new(simd, shape.key_dim),
+            values: Widened::new(simd, shape.value_dim),
+            scores: vec![simd.splat(0.0); TILE * PANEL_VECTORS],
+            references: Vec::new(),
+            weight_sums: Vec::new(),
+            value_sums: Vec::new(),
+            element: PhantomData,
+        }
+    }
+
+    /// Runs a task of the schedule that has one KV head.
+    pub fn run(&mut self, task: &Task, results: &Results<E>) {
+        let (simd, layer) = (self.simd, self.inputs.layer);
+        let history = &self.inputs.step.histories[task.segment.row];
+        simd.enable(
+            #[inline(always)]
+            || {
+                self.begin(task);
+                for positions in pieces(task.segment.positions.clone(), TILE) {
+                    self.keys
+                        .fill::<E>(simd, &layer.keys, history, task, positions.clone());
+                    self.values
+                        .fill::<E>(simd, &layer.values, history, task, positions.clone());
+                    for panel in pieces(0..self.references.len(), PANEL_VECTORS) {
+                        match panel.len() {
+                            1 => simd.enable(
+                                #[inline(always)]
+                                || self.attend::<1>(panel.start, &positions),
+                            ),
+                            2 => simd.enable(
+                                #[inline(always)]
+                                || self.attend::<2>(panel.start, &positions),
+                            ),
+                            _ => simd.enable(
+                                #[inline(always)]
+                                || self.attend::<3>(panel.start, &positions),
+                            ),
+                        }
+                    }
+                }
+                self.end(task, results);
+            },
+        );
+    }
+
+    /// Where a column lies among heads of `rows` rows: its first float, and the stride of the rest.
+    #[inline(always)]
+    fn place(&self, column: usize, rows: usize) -> (usize, usize) {
+        let full = panel_columns(S::LANES);
+        let first = column - column % full;
+        (
+            first * rows + column % full,
+            full.min(self.references.len() * S::LANES - first),
+        )
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, task: &Task) {
+        let (simd, dim) = (self.simd, self.keys.dim);
+        self.inputs.columns(task, &mut self.columns);
+        let (vectors, zero) = (self.columns.len().div_ceil(S::LANES), simd.splat(0.0));
+        refill(&mut self.queries, vectors * dim, zero);
+        refill(&mut self.references, vectors, simd.splat(NO_REFERENCE));
+        refill(&mut self.weight_sums, vectors, zero);
+        refill(&mut self.value_sums, vectors * self.value_rows, zero);
+
+        let (mut query, mut widened) = ([E::default(); MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
+        for (i, &column) in self.columns.iter().enumerate() {
+            self.inputs.query(column, &mut query);
+            // SAFETY: both arrays are equally long.
+            unsafe { E::widen(simd, query.as_ptr(), &mut widened[..dim]) };
+            let (first, stride) = self.place(i, dim);
+            let packed = &mut simd.lanes_mut(&mut self.queries)[first..];
+            for (d, &element) in widened[..dim].iter().enumerate() {
+                packed[d * stride] = element;
+            }
+        }
+        let factor = simd.splat(self.inputs.scoring.query_factor());
+        for query in &mut self.queries {
+            *query = simd.mul(*query, factor);
+        }
+    }
+
+    /// Adds the tile at `positions` to the panel of the `V` vectors from `first` on.
+    #[inline(always)]
+    fn attend<const V: usize>(&mut self, first: usize, positions: &Range<usize>) {
+        let (simd, zeros) = (self.simd, [[self.simd.splat(0.0); V]; ROWS]);
+        let columns =
+            &self.columns[first * S::LANES..self.columns.len().min((first + V) * S::LANES)];
+        // The last column sees the most.
+        let count = positions
+            .end
+            .min(columns[columns.len() - 1].end)
+            .saturating_sub(positions.start);
+        if count == 0 {
+            return;
+        }
+
+        let queries = &self.queries[first * self.keys.dim..].as_chunks::<V>().0[..self.keys.dim];
+        let scores = self.scores.as_chunks_mut::<V>().0;
+        let (keys, stride) = (simd.lanes(&self.keys.vectors), self.keys.stride);
+        for (i, scores) in scores.as_chunks_mut::<ROWS>().0[..count.div_ceil(ROWS)]
+            .iter_mut()
+            .enumerate()
+        {
+            *scores = product(
+                simd,
+                &keys[i * ROWS * stride..],
+                [stride, 1],
+                queries,
+                zeros,
+            );
+        }
+
+        let scores = &mut scores[..count];
+        self.inputs.scoring.cap(simd, scores.as_flattened_mut());
+        if columns[0].end < positions.start + count {
+            let lanes = simd.lanes_mut(scores.as_flattened_mut());
+            for (i, column) in columns.iter().enumerate() {
+                for hidden in column.end.saturating_sub(positions.start)..count {
+                    lanes[hidden * V * S::LANES + i] = f32::NEG_INFINITY;
+                }
+            }
+        }
+        let factors = weigh(
+            simd,
+            scores,
+            &mut self.references[first..][..V],
+            &mut self.weight_sums[first..][..V],
+        );
+
+        let sums = &mut self.value_sums[first * self.value_rows..]
+            .as_chunks_mut::<V>()
+            .0[..self.value_rows];
+        let (values, stride) = (simd.lanes(&self.values.vectors), self.values.stride);
+        for (i, sums) in sums.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
+            let added = product(simd, &values[i * ROWS..], [1, stride], scores, zeros);
+            for (sums, added) in sums.iter_mut().zip(added) {
+                for v in 0..V {
+                    sums[v] = simd.mul_add(sums[v], factors[v], added[v]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn end(&self, task: &Task, results: &Results<E>) {
+        let simd = self.simd;
+        let values = &mut [0.0; MAX_HEAD_DIM][..self.values.dim];
+        for (i, &column) in self.columns.iter().enumerate() {
+            let (first, stride) = self.place(i, self.value_rows);
+            let sums = &simd.lanes(&self.value_sums)[first..];
+            for (d, value) in values.iter_mut().enumerate() {
+                *value = sums[d * stride];
+            }
+            let (reference, sum) = (
+                simd.lanes(&self.references)[i],
+                simd.lanes(&self.weight_sums)[i],
+            );
+            // SAFETY: this is the task's own column and part.
+            unsafe {
+                results.put(
+                    column,
+                    task.part,
+                    Part {
+                        reference,
+                        sum,
+                        values,
+                    },
+                )
+            };
+        }
+    }
+}
+
+/// Turns scores into weights, under references raised to the largest score so far. Returns the
+/// factors by which that shrinks earlier weights.
+#[inline(always)]
+fn weigh<S: Simd, const V: usize>(
+    simd: S,
+    scores: &mut [[S::Vector; V]],
+    references: &mut [S::Vector],
+    sums: &mut [S::Vector],
+) -> [S::Vector; V] {
+    let mut raised = [simd.splat(0.0); V];
+    raised.copy_from_slice(references);
+    for scores in scores.iter() {
+        for v in 0..V {
+            raised[v] = simd.max(scores[v], raised[v]);
+        }
+    }
+    let mut factors = raised;
+    for v in 0..V {
+        let mut sum = simd.splat(0.0);
+        for scores in scores.iter_mut() {
+            scores[v] = math::exp2(simd, simd.sub(scores[v], raised[v]));
+            sum = simd.add(sum, scores[v]);
+        }
+        factors[v] = math::exp2(simd, simd.sub(references[v], raised[v]));
+        (references[v], sums[v]) = (raised[v], simd.mul_add(sums[v], factors[v], sum));
+    }
+    factors
+}
+
+/// `sums[row] += Σ a[row * row_stride + k * k_stride] * b[k]`.
+#[inline(always)]
+fn product<S: Simd, const V: usize>(
+    simd: S,
+    a: &[f32],
+    [row_stride, k_stride]: [usize; 2],
+    b: &[[S::Vector; V]],
+    mut sums: [[S::Vector; V]; ROWS],
+) -> [[S::Vector; V]; ROWS] {
+    assert!((ROWS - 1) * row_stride + b.len().saturating_sub(1) * k_stride < a.len());
+    for (k, b) in b.iter().enumerate() {
+        for (row, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: the largest index is checked above.
+            let a = simd.splat(unsafe { *a.get_unchecked(row * row_stride + k * k_stride) });
+            for v in 0..V {
+                sums[v] = simd.mul_add(a, b[v], sums[v]);
+            }
+        }
+    }
+    sums
+}

@@ -1,0 +1,140 @@
+//! The types that K and V are stored in, and how each becomes `f32` vectors.
+//!
+//! Elements are loaded by the *chunk*: two vectors' worth. Which elements fall in which half of a
+//! chunk is the type's choice. bf16 takes the even and the odd ones, since one shift or one mask
+//! then widens a whole vector. A dot product does not care, as long as both sides agree.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::simd::Simd;
+
+/// The type of K, V, Q and the result. Sums are always taken in `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    /// IEEE single precision.
+    Float32,
+    /// The upper half of a `Float32`.
+    BFloat16,
+    /// IEEE half precision.
+    Float16,
+}
+
+impl Dtype {
+    /// The size of one element.
+    pub fn size_bytes(self) -> usize {
+        match self {
+            Self::Float32 => 4,
+            Self::BFloat16 | Self::Float16 => 2,
+        }
+    }
+}
+
+pub(crate) trait Element: Copy + Default + Send + Sync {
+    fn to_f32(self) -> f32;
+
+    /// Rounds to nearest. The slices are equally long.
+    fn narrow(from: &[f32], to: &mut [Self]);
+
+    /// Half 0 or half 1 of a chunk.
+    ///
+    /// # Safety
+    /// `2 * S::LANES` elements at `chunk` must be readable.
+    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector;
+
+    /// Puts the lanes of a chunk's halves in the order of its elements.
+    #[inline(always)]
+    fn in_order<S: Simd>(_: S, halves: [S::Vector; 2]) -> [S::Vector; 2] {
+        halves
+    }
+
+    /// Converts `to.len()` elements.
+    ///
+    /// # Safety
+    /// So many elements at `from` must be readable.
+    #[inline(always)]
+    unsafe fn widen<S: Simd>(simd: S, from: *const Self, to: &mut [f32]) {
+        let whole = to.len() - to.len() % (2 * S::LANES);
+        // SAFETY: every read and write is below `to.len()`.
+        unsafe {
+            for i in (0..whole).step_by(2 * S::LANES) {
+                let chunk = from.add(i);
+                let halves = [
+                    Self::load_half(simd, chunk, 0),
+                    Self::load_half(simd, chunk, 1),
+                ];
+                to.as_mut_ptr()
+                    .add(i)
+                    .cast::<[S::Vector; 2]>()
+                    .write_unaligned(Self::in_order(simd, halves));
+            }
+            for (i, to) in to.iter_mut().enumerate().skip(whole) {
+                *to = from.add(i).read().to_f32();
+            }
+        }
+    }
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn to_f32(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn narrow(from: &[f32], to: &mut [Self]) {
+        to.copy_from_slice(from);
+    }
+
+    #[inline(always)]
+    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector {
+        // SAFETY: either half is within the chunk.
+        unsafe { simd.load(chunk.add(half * S::LANES)) }
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn to_f32(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn narrow(from: &[f32], to: &mut [Self]) {
+        to.convert_from_f32_slice(from);
+    }
+
+    #[inline(always)]
+    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector {
+        // SAFETY: either half is within the chunk.
+        unsafe { simd.load_f16(chunk.add(half * S::LANES)) }
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn to_f32(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn narrow(from: &[f32], to: &mut [Self]) {
+        to.convert_from_f32_slice(from);
+    }
+
+    #[inline(always)]
+    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector {
+        // SAFETY: a chunk of bf16 is as large as a vector, whose loads need no alignment.
+        let pairs = unsafe { simd.load(chunk.cast()) };
+        if (half == 0) == cfg!(target_endian = "little") {
+            simd.shift_bits_left::<16>(pairs)
+        } else {
+            simd.and_bits(pairs, simd.splat(f32::from_bits(0xffff_0000)))
+        }
+    }
+
+    #[inline(always)]
+    fn in_order<S: Simd>(simd: S, [even, odd]: [S::Vector; 2]) -> [S::Vector; 2] {
+        simd.interleave(even, odd)
+    }
+}

@@ -1,0 +1,95 @@
+//! Eight lanes: AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use half::f16;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+// SAFETY: `__m256` is eight floats.
+unsafe impl Simd for Avx2 {
+    type Vector = __m256;
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the processor has the instructions.
+        unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const f16) -> __m256 {
+        // SAFETY: the caller vouches for the memory, and `self` for the instructions.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn and_bits(a: __m256, b: __m256) -> __m256 { _mm256_and_ps(a, b) }
+
+        fn any_greater(a: __m256, b: __m256) -> bool {
+            _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b)) != 0
+        }
+
+        fn shift_bits_left<const BITS: i32>(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<BITS>(_mm256_castps_si256(a)))
+        }
+
+        fn interleave(a: __m256, b: __m256) -> [__m256; 2] {
+            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+
+        fn sum_each(vectors: [__m256; 4]) -> [f32; 4] { sum_each(vectors) }
+    }
+}
+
+/// Halves the lanes of each vector three times, packing the vectors together as it goes.
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn sum_each([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+    // In each 128-bit half: a0+a2, a1+a3, b2+b0, b3+b1.
+    let ab = _mm256_add_ps(
+        _mm256_blend_ps::<0xcc>(a, b),
+        _mm256_shuffle_ps::<0x4e>(a, b),
+    );
+    let cd = _mm256_add_ps(
+        _mm256_blend_ps::<0xcc>(c, d),
+        _mm256_shuffle_ps::<0x4e>(c, d),
+    );
+    let abcd = _mm256_add_ps(
+        _mm256_shuffle_ps::<0x88>(ab, cd),
+        _mm256_shuffle_ps::<0xdd>(ab, cd),
+    );
+    let sums = _mm_add_ps(
+        _mm256_castps256_ps128(abcd),
+        _mm256_extractf128_ps::<1>(abcd),
+    );
+    // SAFETY: `__m128` is four floats.
+    unsafe { std::mem::transmute(sums) }
+}

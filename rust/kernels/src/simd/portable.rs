@@ -1,0 +1,105 @@
+//! Plain arrays, which the compiler maps to the target's base vectors: NEON on Arm, SSE2 on x86.
+
+use std::array::from_fn;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::Simd;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable<const N: usize>;
+
+// SAFETY: the vector is the array itself.
+unsafe impl<const N: usize> Simd for Portable<N> {
+    type Vector = [f32; N];
+    const LANES: usize = N;
+    const REGISTERS: usize = if cfg!(target_arch = "x86_64") && N < 16 {
+        16
+    } else {
+        32
+    };
+
+    #[inline(never)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const f16) -> [f32; N] {
+        let mut wide = [0.0; N];
+        // SAFETY: the caller vouches for the memory.
+        unsafe { from.cast::<[f16; N]>().read() }.convert_to_f32_slice(&mut wide);
+        wide
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> [f32; N] {
+        [value; N]
+    }
+
+    #[inline(always)]
+    fn add(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn div(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| a[i] / b[i])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] {
+        // Where the target has no fused instruction, `f32::mul_add` is a call into libm.
+        if cfg!(target_arch = "aarch64") {
+            from_fn(|i| a[i].mul_add(b[i], c[i]))
+        } else {
+            self.add(self.mul(a, b), c)
+        }
+    }
+
+    #[inline(always)]
+    fn max(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn min(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn any_greater(self, a: [f32; N], b: [f32; N]) -> bool {
+        (0..N).fold(false, |any, i| any | (a[i] > b[i]))
+    }
+
+    #[inline(always)]
+    fn and_bits(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| f32::from_bits(a[i].to_bits() & b[i].to_bits()))
+    }
+
+    #[inline(always)]
+    fn shift_bits_left<const BITS: i32>(self, a: [f32; N]) -> [f32; N] {
+        from_fn(|i| f32::from_bits(a[i].to_bits() << BITS))
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: [f32; N], b: [f32; N]) -> [[f32; N]; 2] {
+        from_fn(|half| from_fn(|i| [a, b][i % 2][(half * N + i) / 2]))
+    }
+
+    #[inline(always)]
+    fn sum_each(self, vectors: [[f32; N]; 4]) -> [f32; 4] {
+        from_fn(|i| vectors[i].iter().sum())
+    }
+}
