@@ -1,0 +1,141 @@
+//! The lock-free block allocator: a Treiber stack that moves any number of blocks in one swap.
+//!
+//! Free blocks form a linked list through an array. `take` walks as many links as it needs and
+//! swings the head past them. `give` chains its blocks together and swings the head to the first.
+//! Blocks come out in the order they went in, so ascending runs, which kernels read fastest,
+//! survive being freed.
+//!
+//! A walk can race with other threads and read links that are no longer the list's. It never
+//! notices by the head's block alone, since that block may have been taken and given back (ABA).
+//! So the head carries a tag that every swap increments, and a walk counts only if the tagged head
+//! is unchanged after it. The tag wraps after 2^32 swaps, all of which would have to fall inside
+//! one walk.
+
+#[cfg(loom)]
+use loom::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+#[cfg(not(loom))]
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+
+/// The number of a block in its pool.
+pub type BlockId = u32;
+
+/// The block that is never handed out. It pads block tables, and holds nothing that counts.
+pub const RESERVED_BLOCK: BlockId = 0;
+
+/// The most blocks that a pool can have. Every id fits a 32-bit signed integer.
+pub const MAX_BLOCKS: usize = i32::MAX as usize - 1;
+
+/// Hands out the ids `1..=capacity`, to any number of threads at once.
+#[derive(Debug)]
+pub struct Allocator {
+    /// The tag in the high 32 bits, the first free block in the low 32.
+    head: AtomicU64,
+    /// `links[b]` is the free block after `b`, XORed with `b + 1`. So all zeros is the ascending
+    /// list, and it ends at `capacity + 1`, the first id that has no link.
+    links: Box<[AtomicU32]>,
+    /// Raised before blocks join the list and lowered after they leave, so it never underflows.
+    free: AtomicUsize,
+}
+
+impl Allocator {
+    /// Makes an allocator whose blocks are all free.
+    ///
+    /// # Panics
+    /// If `capacity` is above [`MAX_BLOCKS`].
+    pub fn new(capacity: usize) -> Self {
+        assert!(capacity <= MAX_BLOCKS, "{capacity} blocks are too many");
+        Self {
+            head: AtomicU64::new(1),
+            links: (0..=capacity).map(|_| AtomicU32::new(0)).collect(),
+            free: AtomicUsize::new(capacity),
+        }
+    }
+
+    /// The number of blocks, free or not.
+    pub fn capacity(&self) -> usize {
+        self.links.len() - 1
+    }
+
+    /// The number of free blocks. It is exact while no other call is under way.
+    pub fn free(&self) -> usize {
+        self.free.load(Relaxed)
+    }
+
+    /// Appends `count` blocks to `taken`. If there are not so many, takes none and returns false.
+    #[must_use]
+    pub fn take(&self, count: usize, taken: &mut Vec<BlockId>) -> bool {
+        if count == 0 || count > self.capacity() {
+            return count == 0;
+        }
+        let start = taken.len();
+        taken.resize(start + count, RESERVED_BLOCK);
+        let mut head = self.head.load(Acquire);
+        loop {
+            let Some(rest) = self.walk(head as BlockId, &mut taken[start..]) else {
+                // The list is short only if it stood still. A read-modify-write sees the latest
+                // head, and its release keeps the walk from moving past it.
+                match self.head.compare_exchange(head, head, AcqRel, Acquire) {
+                    Ok(_) => break,
+                    Err(moved) => head = moved,
+                }
+                continue;
+            };
+            match self.swing(head, rest) {
+                Ok(()) => {
+                    self.free.fetch_sub(count, Relaxed);
+                    return true;
+                }
+                Err(moved) => head = moved,
+            }
+        }
+        taken.truncate(start);
+        false
+    }
+
+    /// Frees blocks that the caller took. They are the next to be taken, in this order.
+    ///
+    /// # Panics
+    /// If a block is above the capacity. Giving a block twice corrupts the list, but not memory.
+    pub fn give(&self, blocks: &[BlockId]) {
+        let (Some(&first), Some(&last)) = (blocks.first(), blocks.last()) else {
+            return;
+        };
+        for pair in blocks.windows(2) {
+            self.link(pair[0], pair[1]);
+        }
+        self.free.fetch_add(blocks.len(), Relaxed);
+        let mut head = self.head.load(Relaxed);
+        loop {
+            self.link(last, head as BlockId);
+            match self.swing(head, first) {
+                Ok(()) => return,
+                Err(moved) => head = moved,
+            }
+        }
+    }
+
+    /// Fills `blocks` from the list at `block` and returns what follows, or `None` if it ends.
+    fn walk(&self, mut block: BlockId, blocks: &mut [BlockId]) -> Option<BlockId> {
+        for entry in blocks {
+            let link = self.links.get(block as usize)?.load(Relaxed);
+            *entry = block;
+            block = link ^ (block + 1);
+        }
+        Some(block)
+    }
+
+    fn link(&self, block: BlockId, next: BlockId) {
+        self.links[block as usize].store(next ^ (block + 1), Relaxed);
+    }
+
+    /// Replaces `head` with `block` under the next tag, or returns the head that it found instead.
+    ///
+    /// The release publishes a giver's links and orders a taker's walk before the swap. The acquire
+    /// makes the last owner's writes to the blocks visible to the new one.
+    fn swing(&self, head: u64, block: BlockId) -> Result<(), u64> {
+        let tagged = ((head >> 32).wrapping_add(1) << 32) | u64::from(block);
+        let swapped = self.head.compare_exchange(head, tagged, AcqRel, Acquire);
+        swapped.map(drop)
+    }
+}

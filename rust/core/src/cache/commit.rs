@@ -1,0 +1,174 @@
+//! The end of a step. Neither a commit nor an abort allocates, so neither can run out of room.
+
+use super::{Cache, Entry, StepId, require_tokens};
+use crate::beams::Beams;
+use crate::decoder_state::Lane;
+use crate::error::require;
+use crate::sequence::State;
+use crate::{Error, MAX_WIDTH, Result, SequenceId, Token};
+
+/// What follows the step's *last rows*: those that reach their sequence's last known token.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Next<'a> {
+    /// Nothing yet.
+    Nothing,
+    /// One token for each last row.
+    Tokens(&'a [Token]),
+    /// Any number of tokens, which widen, reorder or narrow beams.
+    ///
+    /// A sequence's `j`-th token is its beam `j`. One that is given none can only be closed.
+    Children {
+        /// The new tokens.
+        tokens: &'a [Token],
+        /// For each token, the last row that it continues, counted across the step.
+        parents: &'a [usize],
+    },
+}
+
+/// The tokens that follow one sequence, and the beam that each continues.
+#[derive(Clone, Default)]
+struct Brood {
+    tokens: Vec<Token>,
+    parents: Vec<Lane>,
+}
+
+impl Cache {
+    /// Declares the step's K and V written, publishes the blocks that it filled, and adds `next`.
+    pub fn commit(&mut self, step: StepId, next: Next<'_>) -> Result<()> {
+        let entries = self.steps.get(step).ok_or(Error::StaleStep)?;
+        let mut broods = self.check_next(entries, next)?.into_iter();
+        let entries = self.steps.remove(step).expect("the step was just found");
+        let mut row = 0;
+        for entry in &entries {
+            let (last_rows, brood) = (self.last_rows(entry), broods.next());
+            self.record(entry);
+            let mut state = State::Idle;
+            match (next, brood) {
+                _ if last_rows == 0 => {}
+                (Next::Tokens(tokens), _) => self.grow(entry.id, &tokens[row..][..last_rows], None),
+                (_, Some(brood)) if brood.tokens.is_empty() => state = State::Ended,
+                (_, Some(brood)) => self.grow(entry.id, &brood.tokens, Some(&brood.parents)),
+                (_, None) => {}
+            }
+            row += last_rows;
+            self.let_go(entry.id, state);
+        }
+        Ok(())
+    }
+
+    /// Undoes `prepare`, except that what it evicted stays evicted.
+    pub fn abort(&mut self, step: StepId) -> Result<()> {
+        let tokens_per_block = self.config.tokens_per_block;
+        let entries = self.steps.remove(step).ok_or(Error::StaleStep)?;
+        let mut unused = Vec::new();
+        for entry in &entries {
+            let sequence = &mut self.sequences[entry.id];
+            let column = sequence.column(tokens_per_block);
+            if let Some(beams) = &mut sequence.beams {
+                (entry.new_lanes.iter()).for_each(|&lane| beams.remove(column, lane, &mut unused));
+            } else {
+                let len = match sequence.hold.borrowed {
+                    Some(_) => sequence.shared_blocks,
+                    None => sequence.computed.div_ceil(tokens_per_block),
+                };
+                let owned = len + usize::from(entry.inherits);
+                sequence.trim(len, owned, |blocks| unused.extend_from_slice(blocks));
+            }
+            self.let_go(entry.id, State::Idle);
+        }
+        self.tree.allocator.give(&unused);
+        Ok(())
+    }
+
+    fn last_rows(&self, entry: &Entry) -> usize {
+        let sequence = &self.sequences[entry.id];
+        if entry.count == sequence.pending_tokens() { sequence.width() } else { 0 }
+    }
+
+    /// Checks `next` against the step. If it has parents, returns each entry's children.
+    fn check_next(&self, entries: &[Entry], next: Next<'_>) -> Result<Vec<Brood>> {
+        let rows: usize = entries.iter().map(|entry| self.last_rows(entry)).sum();
+        let (tokens, parents) = match next {
+            Next::Nothing => return Ok(Vec::new()),
+            Next::Tokens(tokens) => {
+                require!(
+                    tokens.len() == rows,
+                    "got {} next tokens, but {rows} rows reach their sequence's last known token",
+                    tokens.len()
+                );
+                return require_tokens(tokens).map(|()| Vec::new());
+            }
+            Next::Children { tokens, parents } => (tokens, parents),
+        };
+        require_tokens(tokens)?;
+        require!(
+            tokens.len() == parents.len(),
+            "got {} parents for {} next tokens",
+            parents.len(),
+            tokens.len()
+        );
+        let owners: Vec<(usize, usize)> = (entries.iter().enumerate())
+            .flat_map(|(index, entry)| (0..self.last_rows(entry)).map(move |beam| (index, beam)))
+            .collect();
+        let mut broods = vec![Brood::default(); entries.len()];
+        for (&token, &parent) in tokens.iter().zip(parents) {
+            require!(
+                parent < rows,
+                "parent {parent} is out of range: {rows} rows reach their sequence's last known token"
+            );
+            let (index, beam) = owners[parent];
+            broods[index].tokens.push(token);
+            broods[index].parents.push(beam as Lane);
+        }
+        let width = broods.iter().fold(0, |width, brood| brood.tokens.len().max(width));
+        require!(width <= MAX_WIDTH, "a width of {width} is above the limit of {MAX_WIDTH}");
+        Ok(broods)
+    }
+
+    /// Counts an entry's tokens as computed.
+    fn record(&mut self, entry: &Entry) {
+        let sequence = &mut self.sequences[entry.id];
+        sequence.computed += entry.count;
+        if let Some(node) = sequence.hold.borrowed.take() {
+            if entry.inherits {
+                self.tree.disown(node);
+            }
+            self.tree.unpin(node);
+        }
+        if sequence.beams.is_none() {
+            self.publish(entry.id);
+        }
+    }
+
+    /// Hands the tree the whole computed blocks that an ordinary sequence still owns.
+    pub(super) fn publish(&mut self, id: SequenceId) {
+        let sequence = &mut self.sequences[id];
+        let blocks = sequence.computed / self.config.tokens_per_block;
+        if blocks > sequence.shared_blocks {
+            let tokens = &sequence.tokens[..blocks * self.config.tokens_per_block];
+            let anchor = sequence.hold.anchor;
+            sequence.hold.anchor = self.tree.publish(anchor, tokens, &mut sequence.tables);
+            sequence.shared_blocks = blocks;
+        }
+    }
+
+    /// Gives a sequence its next beams. Without `parents`, each continues the beam of its number.
+    fn grow(&mut self, id: SequenceId, tokens: &[Token], parents: Option<&[Lane]>) {
+        let tokens_per_block = self.config.tokens_per_block;
+        let sequence = &mut self.sequences[id];
+        if let (None, &[token]) = (&sequence.beams, tokens) {
+            return sequence.tokens.push(token);
+        }
+        if sequence.beams.is_none() {
+            let mut partial = Vec::new();
+            sequence.trim(sequence.shared_blocks, 0, |own| partial.extend_from_slice(own));
+            let slot = self.decoder.take_slot(sequence.computed % tokens_per_block);
+            sequence.beams = Some(Box::new(Beams::new(slot, sequence.tables.len(), partial)));
+        }
+        let beams = sequence.beams.as_mut().expect("the sequence has widened");
+        let parents = parents.map_or_else(|| (0..tokens.len() as Lane).collect(), <[_]>::to_vec);
+        beams.advance(&mut self.decoder, tokens, &parents);
+        beams.sweep(&self.decoder, tokens_per_block, &self.tree.allocator);
+    }
+}

@@ -1,0 +1,80 @@
+//! Keeping one beam: its history is gathered into an ordinary sequence.
+//!
+//! In each column, the block that holds the beam's last position there receives the others, each
+//! at the offset that it had. So a gather needs no new block, and no copy reads what another wrote.
+
+use super::Cache;
+use crate::error::require;
+use crate::sequence::State;
+use crate::{BlockId, Error, Result, SequenceId, Slot};
+
+/// The blocks of a sequence's former beams, held while their slots are copied.
+#[derive(Debug)]
+pub(super) struct Gather {
+    id: SequenceId,
+    /// The number of computed tokens once the copies are made.
+    computed: usize,
+    /// `[column * groups + group]`: the blocks that receive the history.
+    pub kept: Vec<BlockId>,
+    pub spare: Vec<BlockId>,
+}
+
+impl Cache {
+    /// Makes `beam` the sequence's only history, and returns the source and destination of each
+    /// slot to copy. The sequence is busy until [`end_gather`](Self::end_gather).
+    pub fn begin_gather(&mut self, id: SequenceId, beam: usize) -> Result<Vec<[Slot; 2]>> {
+        let sequence = self.sequence(id)?;
+        sequence.require_idle()?;
+        let width = sequence.width();
+        require!(beam < width, "there is no beam {beam} in a sequence of width {width}");
+
+        let (tokens_per_block, groups) = (self.config.tokens_per_block, self.config.groups.len());
+        let sequence = &mut self.sequences[id];
+        let mut gather =
+            Gather { id, computed: sequence.computed, kept: Vec::new(), spare: Vec::new() };
+        let mut copies = Vec::new();
+        if let Some(mut beams) = sequence.beams.take() {
+            let row = self.decoder.rows(beams.slot).nth(beam).expect("a row for each beam");
+            sequence.tokens.extend(beams.history(row));
+            sequence.computed = sequence.shared_blocks * tokens_per_block;
+            let computed = &row[..gather.computed - sequence.computed];
+            for (column, lanes) in computed.chunks(tokens_per_block).enumerate() {
+                let home = lanes[lanes.len() - 1];
+                for (offset, &lane) in lanes.iter().enumerate().filter(|&(_, &lane)| lane != home) {
+                    copies.extend((0..groups).map(|group| {
+                        let blocks =
+                            [lane, home].map(|lane| beams.block(column, lane.into(), group));
+                        blocks.map(|block| (block as usize * tokens_per_block + offset) as Slot)
+                    }));
+                }
+                beams.remove(column, home.into(), &mut gather.kept);
+            }
+            gather.spare.extend(beams.blocks());
+            self.decoder.free_slot(beams.slot);
+        }
+        sequence.state = State::Busy;
+        self.gathers.push(gather);
+        Ok(copies)
+    }
+
+    /// Frees the other beams' blocks. If the slots were `copied`, the history is published like any
+    /// sequence's. If not, its tokens stay known, and the next step computes them again.
+    pub fn end_gather(&mut self, id: SequenceId, copied: bool) -> Result<()> {
+        let index = self.gathers.iter().position(|gather| gather.id == id);
+        let gather = self.gathers.swap_remove(index.ok_or(Error::StaleStep)?);
+        self.tree.allocator.give(&gather.spare);
+        if copied {
+            let sequence = &mut self.sequences[id];
+            let groups = sequence.tables.len();
+            for (group, table) in sequence.tables.iter_mut().enumerate() {
+                table.extend(gather.kept.iter().skip(group).step_by(groups));
+            }
+            sequence.computed = gather.computed;
+            self.publish(id);
+        } else {
+            self.tree.allocator.give(&gather.kept);
+        }
+        self.let_go(id, State::Idle);
+        Ok(())
+    }
+}

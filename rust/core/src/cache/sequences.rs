@@ -1,0 +1,199 @@
+//! What happens to a sequence between steps. Nothing here allocates a block, so nothing waits.
+
+use super::{Cache, require_tokens};
+use crate::error::require;
+use crate::sequence::State;
+use crate::tree::{Hold, NodeId};
+use crate::{RESERVED_BLOCK, Result, Scope, Sequence, SequenceId, Token};
+
+/// What a sequence is opened with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// At least one.
+    pub tokens: Vec<Token>,
+    /// Whose K and V it may share.
+    pub scope: Scope,
+    /// The most tokens to match. The last token never matches, since its logits are needed.
+    pub max_reuse: usize,
+}
+
+impl Prompt {
+    /// A prompt in the default scope that matches as much as it can.
+    pub fn new(tokens: Vec<Token>) -> Self {
+        Self { tokens, scope: Scope::default(), max_reuse: usize::MAX }
+    }
+
+    fn validate(&self) -> Result<()> {
+        require!(!self.tokens.is_empty(), "the prompt is empty: it needs at least one token");
+        require_tokens(&self.tokens)
+    }
+}
+
+/// What opening a prompt would find.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Match {
+    /// The tokens that need no compute.
+    pub tokens: usize,
+    /// The whole blocks among them that are live already, and so would cost no room.
+    pub live_blocks: usize,
+}
+
+impl Cache {
+    /// Looks a prompt up, and neither holds nor refreshes what it finds.
+    pub fn peek(&self, prompt: &Prompt) -> Result<Match> {
+        prompt.validate()?;
+        let Some(root) = self.tree.find_root(&prompt.scope) else {
+            return Ok(Match::default());
+        };
+        let (node, tokens) = self.find(root, prompt);
+        let mut path = self.tree.path(node).map(|id| &self.tree[id]);
+        let live_end = path.find(|node| node.pins > 0).map_or(0, |node| node.end());
+        let live_blocks = live_end.min(tokens) / self.config.tokens_per_block;
+        Ok(Match { tokens, live_blocks: live_blocks * self.config.groups.len() })
+    }
+
+    /// Opens a sequence, and holds the longest cached prefix of its prompt.
+    pub fn open(&mut self, prompt: Prompt) -> Result<SequenceId> {
+        prompt.validate()?;
+        let root = (self.tree.find_root(&prompt.scope))
+            .unwrap_or_else(|| self.tree.new_root(prompt.scope.clone(), self.config.reuse));
+        let (node, cached) = self.find(root, &prompt);
+        let hold = self.tree.cut(node, cached);
+        self.tree.acquire(hold);
+
+        let shared_blocks = cached / self.config.tokens_per_block;
+        let table = |group| {
+            let mut table =
+                Vec::with_capacity(prompt.tokens.len() / self.config.tokens_per_block + 1);
+            table.resize(shared_blocks, RESERVED_BLOCK);
+            self.tree.read_blocks(hold.anchor, 0, group, &mut table);
+            table
+        };
+        let tables = (0..self.config.groups.len()).map(table).collect();
+        self.counters.query_tokens += prompt.tokens.len() as u64;
+        self.counters.hit_tokens += cached as u64;
+        self.note_peak();
+        Ok(self.sequences.insert(Sequence {
+            tokens: prompt.tokens,
+            computed: cached,
+            cached,
+            shared_blocks,
+            tables,
+            hold,
+            beams: None,
+            state: State::Idle,
+        }))
+    }
+
+    /// The number of tokens that every group can resume from, and a node at or below that point.
+    fn find(&self, root: NodeId, prompt: &Prompt) -> (NodeId, usize) {
+        let limit = prompt.max_reuse.min(prompt.tokens.len() - 1);
+        let found = self.tree.lookup(root, &prompt.tokens[..limit]);
+        let mut tokens = found.end;
+        if !self.config.partial_reuse {
+            tokens -= tokens % self.config.tokens_per_block;
+        }
+        let groups = self.config.groups.iter();
+        (found.node, groups.fold(tokens, |tokens, kind| kind.resumable_tokens(tokens)))
+    }
+
+    /// Adds known tokens.
+    pub fn append(&mut self, id: SequenceId, tokens: &[Token]) -> Result<()> {
+        self.sequence(id)?.require_ordinary("append to")?;
+        require_tokens(tokens)?;
+        self.sequences[id].tokens.extend_from_slice(tokens);
+        Ok(())
+    }
+
+    /// Drops the last `count` known tokens. Blocks that the tree owns are never written again.
+    pub fn rewind(&mut self, id: SequenceId, count: usize) -> Result<()> {
+        self.sequence(id)?.require_ordinary("rewind")?;
+        let (sequence, tree) = (&mut self.sequences[id], &mut self.tree);
+        let known = sequence.tokens.len();
+        require!(count <= known, "cannot rewind {count} tokens of a sequence of {known}");
+        sequence.tokens.truncate(known - count);
+        sequence.computed = sequence.computed.min(known - count);
+        if sequence.computed > sequence.shared_blocks * self.config.tokens_per_block {
+            return Ok(());
+        }
+        let shared_blocks = sequence.computed / self.config.tokens_per_block;
+        sequence.trim(shared_blocks, sequence.shared_blocks, |own| tree.allocator.give(own));
+        sequence.shared_blocks = shared_blocks;
+        let hold = tree.cut(sequence.hold.anchor, sequence.computed);
+        tree.acquire(hold);
+        tree.release(std::mem::replace(&mut sequence.hold, hold));
+        Ok(())
+    }
+
+    /// Opens a second sequence with the same tokens, which shares all that has been computed.
+    pub fn fork(&mut self, id: SequenceId) -> Result<SequenceId> {
+        self.sequence(id)?.require_ordinary("fork")?;
+        let sequence = &mut self.sequences[id];
+        if sequence.tables[0].len() > sequence.shared_blocks {
+            // The partial block moves to a node that both borrow.
+            let tokens = &sequence.tokens[..sequence.computed];
+            let node = self.tree.attach(sequence.hold.anchor, tokens, &sequence.tables, false);
+            sequence.hold.borrowed = Some(node);
+            sequence.trim(sequence.shared_blocks, usize::MAX, |_| ());
+        }
+        self.tree.acquire(sequence.hold);
+        let fork = Sequence {
+            tokens: sequence.tokens.clone(),
+            cached: sequence.computed,
+            tables: sequence.tables.clone(),
+            beams: None,
+            ..*sequence
+        };
+        Ok(self.sequences.insert(fork))
+    }
+
+    /// Publishes the partial last block and lets go of the rest. Closing twice is harmless.
+    ///
+    /// A step that holds the sequence keeps its blocks until the step ends.
+    pub fn close(&mut self, id: SequenceId) {
+        match self.sequences.get_mut(id) {
+            Some(sequence) if matches!(sequence.state, State::Busy | State::Closing) => {
+                sequence.state = State::Closing;
+            }
+            Some(_) => self.retire(id),
+            None => {}
+        }
+    }
+
+    /// Ends the use of a sequence by a step or a gather.
+    pub(super) fn let_go(&mut self, id: SequenceId, state: State) {
+        match &mut self.sequences[id].state {
+            State::Closing => self.retire(id),
+            current => *current = state,
+        }
+    }
+
+    fn retire(&mut self, id: SequenceId) {
+        let mut sequence = self.sequences.remove(id).expect("the sequence is open");
+        let tree = &mut self.tree;
+        if let Some(beams) = sequence.beams.take() {
+            self.decoder.free_slot(beams.slot);
+            tree.allocator.give(&beams.blocks().collect::<Vec<_>>());
+        }
+        let Hold { anchor, borrowed } = &mut sequence.hold;
+        // The last fork to hold a partial block has it for its own.
+        if let Some(node) = borrowed.take_if(|node| !tree[*node].public && tree[*node].pins == 1) {
+            for (table, group) in sequence.tables.iter_mut().zip(&tree[node].groups) {
+                table.push(group.blocks[0]);
+            }
+            tree.disown(node);
+            tree.unpin(node);
+        }
+        if sequence.tables[0].len() > sequence.shared_blocks {
+            if self.config.partial_reuse {
+                let tokens = &sequence.tokens[..sequence.computed];
+                *borrowed = Some(tree.publish_partial(*anchor, tokens, &sequence.tables));
+            } else {
+                sequence.trim(sequence.shared_blocks, 0, |own| tree.allocator.give(own));
+            }
+        }
+        tree.release(sequence.hold);
+    }
+}

@@ -1,0 +1,50 @@
+//! What a cache is made from.
+
+use crate::{Error, LayerKind, MAX_BLOCKS, Result};
+
+const MAX_TOKENS_PER_BLOCK: usize = 1024;
+
+/// The size and the rules of a [`Cache`](crate::Cache).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Blocks in the pool that all groups share, the reserved one aside.
+    pub blocks: usize,
+    /// A power of two, up to 1,024.
+    pub tokens_per_block: usize,
+    /// The layer groups. A token takes one slot in each.
+    pub groups: Vec<LayerKind>,
+    /// Whether computed blocks are published for other sequences.
+    pub reuse: bool,
+    /// Whether a match may end inside a block.
+    pub partial_reuse: bool,
+}
+
+impl Config {
+    /// One group of full-attention layers, with reuse to the token.
+    pub fn new(blocks: usize, tokens_per_block: usize) -> Self {
+        Self {
+            blocks,
+            tokens_per_block,
+            groups: vec![LayerKind::Full],
+            reuse: true,
+            partial_reuse: true,
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let (blocks, tokens) = (self.blocks, self.tokens_per_block);
+        let fault = if !(1..=MAX_BLOCKS).contains(&blocks) {
+            format!("a pool holds 1 to {MAX_BLOCKS} blocks, not {blocks}")
+        } else if !tokens.is_power_of_two() || tokens > MAX_TOKENS_PER_BLOCK {
+            format!(
+                "a block holds a power of two up to {MAX_TOKENS_PER_BLOCK} tokens, not {tokens}"
+            )
+        } else if self.groups.is_empty() {
+            "a cache needs at least one layer group".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(fault))
+    }
+}

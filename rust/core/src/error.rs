@@ -1,0 +1,67 @@
+//! Why a call was refused.
+
+/// A refusal. The cache is as it was before the call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room now. There may be once other sequences close.
+    #[error(
+        "the step needs {needed_blocks} more blocks, but only {available_blocks} of \
+         {total_blocks} are free or evictable"
+    )]
+    Full {
+        /// What the step would allocate.
+        needed_blocks: usize,
+        /// What is free, or cached and held by nobody.
+        available_blocks: usize,
+        /// The size of the pool.
+        total_blocks: usize,
+    },
+
+    /// The sequence would not fit even if it were alone.
+    #[error(
+        "a sequence of {tokens} tokens at width {width} needs {needed_blocks} blocks, but the \
+         whole cache has {total_blocks} blocks ({total_tokens} tokens)"
+    )]
+    TooLarge {
+        /// The sequence's known tokens.
+        tokens: usize,
+        /// Its number of beams.
+        width: usize,
+        /// What it takes to compute them.
+        needed_blocks: usize,
+        /// The size of the pool.
+        total_blocks: usize,
+        /// The longest sequence of width 1 that the pool holds.
+        total_tokens: usize,
+    },
+
+    /// A step holds the sequence.
+    #[error("the sequence is in a step that has not been committed or aborted")]
+    Busy,
+
+    /// The sequence has been closed.
+    #[error("the sequence is closed")]
+    Closed,
+
+    /// The step has ended.
+    #[error("the step has already been committed or aborted")]
+    StaleStep,
+
+    /// An argument is wrong in the way that the text says.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// The result of a call that can be refused.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Returns [`Error::Invalid`] with the formatted text, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($text:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::Invalid(format!($($text)+)));
+        }
+    };
+}
+pub(crate) use require;

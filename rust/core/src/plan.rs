@@ -1,0 +1,235 @@
+//! A step as packed arrays, in FlashAttention's paged conventions.
+//!
+//! A step has a *row* for each ordinary sequence and for each beam, in the order of `prepare`. Its
+//! tokens are those of its rows, end to end. Each array is made when it is asked for.
+
+use std::iter::{once, repeat_n};
+use std::ops::Range;
+
+use slotmap::SlotMap;
+
+use crate::cache::Entry;
+use crate::tree::common_prefix;
+use crate::{BlockId, DecoderState, RESERVED_BLOCK, Sequence, SequenceId};
+
+/// Rows that have fewer tokens in common gain less from one pass over them than merging costs.
+const MIN_SHARED_TOKENS: usize = 64;
+
+/// A row-major table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Matrix {
+    /// `rows * columns` entries.
+    pub entries: Vec<i32>,
+    /// The length of a row. It is never 0.
+    pub columns: usize,
+}
+
+/// Where beams find their histories.
+///
+/// Row `r` reads a position `p >= starts[r]` through row `table[r][p - starts[r]]` of the block
+/// table, and earlier positions through its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Indirection {
+    /// Unused entries name the row itself.
+    pub table: Matrix,
+    /// A beam's first unshared position, and the length of any other row.
+    pub starts: Vec<i32>,
+}
+
+/// A view of one step. A method that takes a `group` panics if the cache has no such group.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan<'a> {
+    entries: &'a [Entry],
+    sequences: &'a SlotMap<SequenceId, Sequence>,
+    decoder: &'a DecoderState,
+    tokens_per_block: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub(crate) fn new(
+        entries: &'a [Entry],
+        sequences: &'a SlotMap<SequenceId, Sequence>,
+        decoder: &'a DecoderState,
+        tokens_per_block: usize,
+    ) -> Self {
+        Self { entries, sequences, decoder, tokens_per_block }
+    }
+
+    /// Each sequence, with the positions that it computes.
+    fn parts(self) -> impl Iterator<Item = (&'a Sequence, Range<usize>)> {
+        self.entries.iter().map(move |entry| {
+            let sequence = &self.sequences[entry.id];
+            (sequence, sequence.computed..sequence.computed + entry.count)
+        })
+    }
+
+    /// The same, once for each row.
+    fn rows(self) -> impl Iterator<Item = (&'a Sequence, Range<usize>)> {
+        self.parts().flat_map(|part| repeat_n(part.clone(), part.0.width()))
+    }
+
+    /// The number of tokens.
+    pub fn num_tokens(self) -> usize {
+        self.parts().map(|(sequence, span)| sequence.width() * span.len()).sum()
+    }
+
+    /// `[tokens]`: the model's input.
+    pub fn tokens(self) -> Vec<i64> {
+        let mut packed = Vec::with_capacity(self.entries.len());
+        for (sequence, span) in self.parts() {
+            let tokens = match &sequence.beams {
+                Some(beams) => beams.newest_tokens(),
+                None => &sequence.tokens[span],
+            };
+            packed.extend(tokens.iter().map(|&token| i64::from(token)));
+        }
+        packed
+    }
+
+    /// `[tokens]`: each token's position in its sequence.
+    pub fn positions(self) -> Vec<i64> {
+        self.rows().flat_map(|(_, span)| span).map(|at| at as i64).collect()
+    }
+
+    /// `[rows + 1]`: where each row's tokens begin.
+    pub fn query_starts(self) -> Vec<i32> {
+        once(0).chain(self.row_ends().map(|(end, _)| end as i32)).collect()
+    }
+
+    /// `[rows]`: each row's length, the step's tokens included.
+    pub fn seq_lens(self) -> Vec<i32> {
+        self.rows().map(|(_, span)| span.end as i32).collect()
+    }
+
+    /// The last token of each row that reaches its sequence's last known token.
+    pub fn last_rows(self) -> Vec<i64> {
+        let ends = self.row_ends().filter(|&(_, is_last)| is_last);
+        ends.map(|(end, _)| end as i64 - 1).collect()
+    }
+
+    /// `[sequences]`: how many of the last rows belong to each sequence.
+    pub fn last_row_counts(self) -> Vec<i64> {
+        let count = |(sequence, span): (&Sequence, Range<usize>)| {
+            i64::from(span.end == sequence.known_tokens()) * sequence.width() as i64
+        };
+        self.parts().map(count).collect()
+    }
+
+    fn row_ends(self) -> impl Iterator<Item = (usize, bool)> {
+        self.rows().scan(0, |end, (sequence, span)| {
+            *end += span.len();
+            Some((*end, span.end == sequence.known_tokens()))
+        })
+    }
+
+    /// `[tokens]`: where each token's K and V go.
+    pub fn slots(self, group: usize) -> Vec<i64> {
+        let (shift, mask) = (self.tokens_per_block.ilog2(), self.tokens_per_block - 1);
+        let slot = |block: BlockId, at: usize| i64::from(block) << shift | (at & mask) as i64;
+        let mut slots = Vec::with_capacity(self.entries.len());
+        for (sequence, span) in self.parts() {
+            if let Some(beams) = &sequence.beams {
+                let column = sequence.column(self.tokens_per_block);
+                let blocks = (0..beams.width()).map(|lane| beams.block(column, lane, group));
+                slots.extend(blocks.map(|block| slot(block, span.start)));
+            } else {
+                slots.extend(span.map(|at| slot(sequence.tables[group][at >> shift], at)));
+            }
+        }
+        slots
+    }
+
+    /// `[rows or more, blocks]`, padded with the reserved block.
+    ///
+    /// The step's rows are followed by one for each dropped beam that may still be read.
+    pub fn block_table(self, group: usize) -> Matrix {
+        let longest = self.parts().fold(0, |longest, (_, span)| span.end.max(longest));
+        let columns = longest.div_ceil(self.tokens_per_block);
+        let lanes = |sequence: &Sequence| sequence.beams.as_ref().map_or(1, |beams| beams.lanes());
+        let rows: usize = self.parts().map(|(sequence, _)| lanes(sequence)).sum();
+        let mut entries = Vec::with_capacity(rows * columns);
+        let mut push_row = |sequence: &Sequence, lane: usize| {
+            let end = entries.len() + columns;
+            entries.extend(sequence.tables[group].iter().map(|&block| block as i32));
+            if let Some(beams) = &sequence.beams {
+                let own = 0..=sequence.column(self.tokens_per_block);
+                entries.extend(own.map(|column| beams.block(column, lane, group) as i32));
+            }
+            entries.resize(end, RESERVED_BLOCK as i32);
+        };
+        for (sequence, _) in self.parts() {
+            (0..sequence.width()).for_each(|lane| push_row(sequence, lane));
+        }
+        for (sequence, _) in self.parts() {
+            (sequence.width()..lanes(sequence)).for_each(|lane| push_row(sequence, lane));
+        }
+        Matrix { entries, columns }
+    }
+
+    /// The [`DecoderState`]'s tables, in rows of the block table. `None` if there are no beams.
+    pub fn indirection(self) -> Option<Indirection> {
+        let start = |(sequence, span): (&Sequence, Range<usize>)| match sequence.beams {
+            Some(_) => sequence.shared_blocks * self.tokens_per_block,
+            None => span.end,
+        };
+        let unshared = self.parts().map(|part| part.1.end - start(part.clone()));
+        let columns = unshared.max().filter(|&columns| columns > 0)?;
+        let starts: Vec<i32> = self.rows().map(|row| start(row) as i32).collect();
+
+        let own_rows = (0..starts.len() as i32).flat_map(|row| repeat_n(row, columns));
+        let mut entries: Vec<i32> = own_rows.collect();
+        let (mut first_row, mut first_dropped) = (0, starts.len());
+        for (sequence, _) in self.parts() {
+            let width = sequence.width();
+            if let Some(beams) = &sequence.beams {
+                let rows = entries[first_row * columns..].chunks_mut(columns);
+                for (row, lanes) in rows.zip(self.decoder.rows(beams.slot)) {
+                    for (entry, lane) in row.iter_mut().zip(lanes.iter().copied().map(usize::from))
+                    {
+                        let base = if lane < width { first_row } else { first_dropped - width };
+                        *entry = (base + lane) as i32;
+                    }
+                }
+                first_dropped += beams.lanes() - width;
+            }
+            first_row += width;
+        }
+        let table = Matrix { entries, columns };
+        Some(Indirection { table, starts })
+    }
+
+    /// Ranges of neighbouring one-token rows that begin with the same blocks, which a kernel can
+    /// read once for all of them. Each is a first row, a number of rows, and a number of tokens.
+    ///
+    /// A range takes in the next sequence as long as that does not lower the reads saved.
+    pub fn shared_prefixes(self, group: usize) -> Vec<[i32; 3]> {
+        let min_blocks = MIN_SHARED_TOKENS.div_ceil(self.tokens_per_block);
+        let mut ranges: Vec<(usize, usize, &[BlockId])> = Vec::new();
+        let mut row = 0;
+        for (sequence, span) in self.parts() {
+            let width = sequence.width();
+            let blocks = if span.len() == 1 { sequence.shared_blocks } else { 0 };
+            let prefix = &sequence.tables[group][..blocks];
+            let joined = ranges.last_mut().is_some_and(|(_, rows, shared)| {
+                let common = common_prefix(shared, prefix);
+                let saved_apart = (*rows - 1) * shared.len() + (width - 1) * prefix.len();
+                let joins = common >= min_blocks && (*rows + width - 1) * common >= saved_apart;
+                if joins {
+                    (*rows, *shared) = (*rows + width, &shared[..common]);
+                }
+                joins
+            });
+            if !joined {
+                ranges.push((row, width, prefix));
+            }
+            row += width;
+        }
+        ranges.retain(|(_, rows, shared)| *rows > 1 && shared.len() >= min_blocks);
+        let tokens = |shared: &[BlockId]| shared.len() * self.tokens_per_block;
+        (ranges.into_iter())
+            .map(|(first, rows, shared)| [first, rows, tokens(shared)].map(|it| it as i32))
+            .collect()
+    }
+}

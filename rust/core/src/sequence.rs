@@ -1,0 +1,119 @@
+//! A sequence: its tokens, and who owns the blocks that hold them.
+//!
+//! ```text
+//! 0                        shared                  computed              len
+//! | whole blocks, in the   | the rest of what has  | known, and waiting  |
+//! | tree, pinned at anchor | been computed         | for a step          |
+//! ```
+//!
+//! Between steps, the middle range is less than a block. That block is either the sequence's own,
+//! and the last in its table, or *borrowed*: pinned in the tree and not in the table, until the
+//! next step copies it. In a sequence that has widened, all that follows `shared` is in `beams`.
+
+use crate::beams::Beams;
+use crate::error::require;
+use crate::tree::Hold;
+use crate::{BlockId, Error, Result, Token};
+
+slotmap::new_key_type! {
+    /// Names an open sequence of one cache. It is never valid again once that is closed.
+    pub struct SequenceId;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    Idle,
+    /// A step or a gather is using its blocks.
+    Busy,
+    /// It was closed while busy, and goes when that ends.
+    Closing,
+    /// A commit gave it no child.
+    Ended,
+}
+
+/// What can be asked of an open sequence.
+#[derive(Debug)]
+pub struct Sequence {
+    /// The known tokens. Once it has widened, only those from before.
+    pub(crate) tokens: Vec<Token>,
+    pub(crate) computed: usize,
+    pub(crate) cached: usize,
+    /// The number of leading blocks that the tree owns.
+    pub(crate) shared_blocks: usize,
+    /// The block table of each group.
+    pub(crate) tables: Box<[Vec<BlockId>]>,
+    pub(crate) hold: Hold,
+    pub(crate) beams: Option<Box<Beams>>,
+    pub(crate) state: State,
+}
+
+impl Sequence {
+    /// The number of known tokens, in each beam.
+    pub fn known_tokens(&self) -> usize {
+        self.tokens.len() + self.beams.as_ref().map_or(0, |beams| beams.depth())
+    }
+
+    /// The number of leading tokens whose K and V are in the cache.
+    pub fn computed_tokens(&self) -> usize {
+        self.computed
+    }
+
+    /// The number of tokens that needed no compute when it was opened or forked.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached
+    }
+
+    /// The number of beams, which is its number of rows in a step.
+    pub fn width(&self) -> usize {
+        self.beams.as_ref().map_or(1, |beams| beams.width())
+    }
+
+    pub(crate) fn pending_tokens(&self) -> usize {
+        self.known_tokens() - self.computed
+    }
+
+    /// The column of the beams' grid that the next step writes to.
+    pub(crate) fn column(&self, tokens_per_block: usize) -> usize {
+        self.computed / tokens_per_block - self.shared_blocks
+    }
+
+    /// The blocks of all groups that it lacks to compute `count` more tokens.
+    pub(crate) fn missing_blocks(&self, count: usize, tokens_per_block: usize) -> usize {
+        let per_group = match &self.beams {
+            _ if count == 0 => 0,
+            Some(beams) => beams.missing_lanes(self.column(tokens_per_block)).count(),
+            None => (self.computed + count).div_ceil(tokens_per_block) - self.tables[0].len(),
+        };
+        per_group * self.tables.len()
+    }
+
+    /// Refuses unless it can take part in a step.
+    pub(crate) fn require_idle(&self) -> Result<()> {
+        match self.state {
+            State::Idle => Ok(()),
+            State::Busy => Err(Error::Busy),
+            State::Closing => Err(Error::Closed),
+            State::Ended => Err(Error::Invalid(
+                "the last commit gave the sequence no child, so it can only be closed".to_owned(),
+            )),
+        }
+    }
+
+    /// Refuses unless it is idle and has a single history.
+    pub(crate) fn require_ordinary(&self, action: &str) -> Result<()> {
+        self.require_idle()?;
+        require!(
+            self.beams.is_none(),
+            "cannot {action} a sequence that has widened into beams: call keep_beam first"
+        );
+        Ok(())
+    }
+
+    /// Shortens the tables to `len` blocks, and hands `free` the dropped ones from `owned` on.
+    pub(crate) fn trim(&mut self, len: usize, owned: usize, mut free: impl FnMut(&[BlockId])) {
+        for table in &mut self.tables {
+            free(table.get(owned.max(len)..).unwrap_or_default());
+            table.truncate(len);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The longest match, to the token.
+
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use super::{NodeId, Tree, key};
+use crate::{BlockId, Token};
+
+/// Where a match ends.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Found {
+    /// The node of the last matched token, or the one that the search began at.
+    pub node: NodeId,
+    /// The position after that token.
+    pub end: usize,
+}
+
+impl Tree {
+    /// Follows `tokens`, a whole prompt, down from `from`, whose path is a prefix of it.
+    pub fn lookup(&self, from: NodeId, tokens: &[Token]) -> Found {
+        let mut found = Found { node: from, end: self[from].end() };
+        while let Some(child) = self.nearest_child(found.node, &tokens[found.end..]) {
+            found.node = child;
+            found.end += common_prefix(&self[child].tokens, &tokens[found.end..]);
+            if found.end < self[child].end() {
+                break;
+            }
+        }
+        found
+    }
+
+    /// The child that has most in common with `tokens`, if any has a token in common.
+    fn nearest_child(&self, id: NodeId, tokens: &[Token]) -> Option<NodeId> {
+        let children = &self[id].children;
+        let key = key(tokens, self.tokens_per_block);
+        let score = |(edge, &child)| (common_prefix(Box::as_ref(edge), key), child);
+        let mut before = children.range::<[Token], _>((Unbounded, Included(key)));
+        let mut best = before.next_back().map(score);
+        if best.is_none_or(|(common, _)| common < key.len()) {
+            let mut after = children.range::<[Token], _>((Excluded(key), Unbounded));
+            best =
+                (after.next().map(score).into_iter()).chain(best).max_by_key(|&(common, _)| common);
+        }
+        best.filter(|&(common, _)| common > 0).map(|(_, child)| child)
+    }
+
+    /// Writes into a block table the blocks of the path to `id`, from position `start` on.
+    pub fn read_blocks(&self, id: NodeId, start: usize, group: usize, table: &mut [BlockId]) {
+        let nodes = self.path(id).map(|id| &self[id]);
+        for node in nodes.take_while(|node| node.end() > start) {
+            let blocks = &node.groups[group].blocks;
+            table[node.start / self.tokens_per_block..][..blocks.len()].copy_from_slice(blocks);
+        }
+    }
+}
+
+/// The number of leading items in which two slices agree.
+pub(crate) fn common_prefix(left: &[u32], right: &[u32]) -> usize {
+    const STRIDE: usize = 128;
+    let strides = left.chunks_exact(STRIDE).zip(right.chunks_exact(STRIDE));
+    let equal = STRIDE * strides.take_while(|(left, right)| left == right).count();
+    let items = left[equal..].iter().zip(&right[equal..]);
+    equal + items.take_while(|(left, right)| left == right).count()
+}

@@ -1,0 +1,31 @@
+//! Random calls on small caches, against a naive model. A failure prints the seed that replays it.
+
+mod memory;
+mod model;
+mod world;
+
+use world::{Coverage, World};
+
+struct ReportSeed(u64);
+
+impl Drop for ReportSeed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("failed with seed {}", self.0);
+        }
+    }
+}
+
+#[test]
+fn every_row_reads_its_true_history_and_nothing_leaks() {
+    let mut coverage = Coverage::new();
+    for seed in 0..1500 {
+        let _report = ReportSeed(seed);
+        let mut world = World::new(seed, &mut coverage);
+        (0..400).for_each(|_| world.act());
+        world.finish();
+    }
+    for event in ["hit", "copy", "full", "too large", "dropped beam", "shared prefix", "gather"] {
+        assert!(coverage.get(event) > Some(&100), "{event} is too rare: {coverage:?}");
+    }
+}

@@ -1,0 +1,344 @@
+//! One cache, its memory and its model, and the calls that can be made on them.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use kvgrove_core::{Cache, Config, Error, LayerKind, Next, Prompt, StepId, Token};
+
+use crate::memory::Memory;
+use crate::model::{Beam, Prefixes, Sequence};
+
+/// How often each case worth reaching was reached.
+pub type Coverage = BTreeMap<&'static str, usize>;
+
+const AMPLE_BLOCKS: usize = 2500;
+
+/// One sequence of an open step.
+struct Part {
+    before: Sequence,
+    after: Sequence,
+    closed: bool,
+}
+
+pub struct World<'a> {
+    rng: Rng,
+    config: Config,
+    cache: Cache,
+    memory: Memory,
+    idle: Vec<Sequence>,
+    steps: Vec<(StepId, Vec<Part>)>,
+    /// What must be cached if nothing was evicted, and the most that can be.
+    published: Prefixes,
+    computed: Prefixes,
+    weights: u32,
+    coverage: &'a mut Coverage,
+}
+
+impl<'a> World<'a> {
+    pub fn new(seed: u64, coverage: &'a mut Coverage) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let tokens_per_block = [1, 2, 4, 4, 8, 32][rng.usize(..6)];
+        let blocks = if rng.u8(..8) == 0 { AMPLE_BLOCKS } else { rng.usize(2..48) };
+        let mut config = Config::new(blocks, tokens_per_block);
+        config.groups = vec![LayerKind::Full; rng.usize(1..=2)];
+        (config.reuse, config.partial_reuse) = (rng.u8(..6) > 0, rng.u8(..4) > 0);
+        Self {
+            rng,
+            cache: Cache::new(config.clone()).unwrap(),
+            config,
+            memory: Memory::new(blocks, tokens_per_block),
+            idle: Vec::new(),
+            steps: Vec::new(),
+            published: Prefixes::default(),
+            computed: Prefixes::default(),
+            weights: 0,
+            coverage,
+        }
+    }
+
+    /// Makes one random call, and checks all that can be checked after it.
+    pub fn act(&mut self) {
+        self.rng.shuffle(&mut self.idle);
+        self.rng.shuffle(&mut self.steps);
+        match self.rng.u8(..100) {
+            0..12 if self.idle.len() < 5 => self.open(),
+            0..22 => self.close(),
+            22..50 => self.prepare(),
+            50..76 => self.commit(),
+            76..81 => self.abort(),
+            81..83 => self.close_in_step(),
+            83..99 => self.edit(),
+            _ if self.rng.bool() => self.reset(),
+            _ => {}
+        }
+        self.cache.check_invariants();
+        for sequence in &self.idle {
+            let actual = self.cache.sequence(sequence.id).unwrap();
+            assert_eq!(actual.known_tokens(), sequence.beams[0].tokens.len());
+            assert_eq!(actual.computed_tokens(), sequence.computed());
+            assert_eq!(actual.width(), sequence.beams.len());
+        }
+    }
+
+    pub fn finish(mut self) {
+        (0..self.steps.len()).for_each(|_| self.abort());
+        (0..self.idle.len()).for_each(|_| self.close());
+        self.cache.check_invariants();
+        let stats = self.cache.stats();
+        assert_eq!(stats.live_blocks, 0);
+        assert!(self.config.reuse || stats.cached_blocks == 0);
+        assert_eq!(self.cache.decoder_state().bytes(), 0);
+    }
+
+    fn count(&mut self, event: &'static str, happened: bool) {
+        *self.coverage.entry(event).or_default() += usize::from(happened);
+    }
+
+    /// Mostly zeros, so that prompts have long prefixes in common.
+    fn tokens(&mut self, most: usize) -> Vec<Token> {
+        let rarity = 3 * self.config.tokens_per_block as u32;
+        (0..self.rng.usize(1..=most))
+            .map(|_| self.rng.u32(..rarity).saturating_sub(rarity - 3))
+            .collect()
+    }
+
+    fn open(&mut self) {
+        let (salt, tokens) = (self.rng.u8(..2), self.tokens(6 * self.config.tokens_per_block));
+        let mut prompt = Prompt::new(tokens.clone());
+        prompt.scope.salt = (salt > 0).then(Vec::new);
+        prompt.max_reuse = self.rng.usize(..4 * tokens.len());
+        let reusable = &tokens[..prompt.max_reuse.min(tokens.len() - 1)];
+        let expected = self.cache.peek(&prompt).unwrap().tokens;
+        let id = self.cache.open(prompt).unwrap();
+        let hit = self.cache.sequence(id).unwrap().cached_tokens();
+
+        assert_eq!(hit, expected);
+        assert!(hit <= self.computed.longest(salt, reusable));
+        let grain = if self.config.partial_reuse { 1 } else { self.config.tokens_per_block };
+        assert_eq!(hit % grain, 0);
+        if self.config.blocks == AMPLE_BLOCKS {
+            assert!(hit >= self.published.longest(salt, reusable) / grain * grain);
+        }
+        self.count("hit", hit > 0);
+        let beams = vec![Beam { tokens, values: Vec::new() }];
+        let weights = self.weights;
+        let mut sequence = Sequence { id, salt, weights, beams, widened: false, ended: false };
+        sequence.compute(hit, weights);
+        self.idle.push(sequence);
+    }
+
+    /// Notes what an ordinary sequence has computed, of which the first `published` tokens count.
+    fn publish(&mut self, sequence: &Sequence, published: usize) {
+        if self.config.reuse && sequence.weights == self.weights && !sequence.widened {
+            let tokens = &sequence.beams[0].tokens;
+            self.computed.insert(sequence.salt, &tokens[..sequence.computed()]);
+            self.published.insert(sequence.salt, &tokens[..published]);
+        }
+    }
+
+    fn publish_whole_blocks(&mut self, sequence: &Sequence) {
+        let tokens_per_block = self.config.tokens_per_block;
+        self.publish(sequence, sequence.computed() / tokens_per_block * tokens_per_block);
+    }
+
+    fn close(&mut self) {
+        let Some(sequence) = self.idle.pop() else { return };
+        self.cache.close(sequence.id);
+        let stats = self.cache.stats();
+        self.cache.close(sequence.id);
+        assert_eq!(self.cache.stats(), stats);
+        assert_eq!(self.cache.append(sequence.id, &[0]), Err(Error::Closed));
+        // A partial block that forks share is published by the last of them.
+        if self.idle.is_empty() && self.steps.is_empty() {
+            self.publish(&sequence, sequence.computed());
+        }
+    }
+
+    fn close_in_step(&mut self) {
+        let Some((_, parts)) = self.steps.last_mut() else { return };
+        let part = &mut parts[0];
+        let refusal = if part.closed { Error::Closed } else { Error::Busy };
+        assert_eq!(self.cache.rewind(part.before.id, 0), Err(refusal));
+        let stats = self.cache.stats();
+        self.cache.close(part.before.id);
+        part.closed = true;
+        assert_eq!(self.cache.stats(), stats);
+    }
+
+    fn prepare(&mut self) {
+        let ready = |sequence: &mut Sequence| sequence.pending() > 0 && !sequence.ended;
+        let most = self.rng.usize(1..=4);
+        let batch: Vec<_> = self.idle.extract_if(.., ready).take(most).collect();
+        if batch.is_empty() {
+            return;
+        }
+        let ids: Vec<_> = batch.iter().map(|sequence| sequence.id).collect();
+        let whole = self.rng.u8(..4) > 0;
+        let count =
+            |it: &Sequence| if whole { it.pending() } else { self.rng.usize(1..=it.pending()) };
+        let counts: Vec<_> = batch.iter().map(count).collect();
+        let (stats, fits) = (self.cache.stats(), self.cache.headroom(&ids).unwrap() >= 0);
+        let prepared = match self.cache.prepare(&ids, Some(&counts)) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                let full = matches!(error, Error::Full { .. });
+                assert!(!fits && (full || matches!(error, Error::TooLarge { .. })), "{error}");
+                let alone = batch.len() == 1 && self.idle.is_empty() && self.steps.is_empty();
+                assert!(!(full && alone), "a sequence that is alone fits now or never");
+                assert_eq!(self.cache.stats(), stats, "a refusal changes nothing");
+                self.count(if full { "full" } else { "too large" }, true);
+                return self.idle.extend(batch);
+            }
+        };
+        assert!(fits || !whole);
+        self.count("copy", !prepared.copies.is_empty());
+        self.memory.copy_blocks(&prepared.copies);
+        let part = |(before, count): (Sequence, usize)| {
+            let mut after = before.clone();
+            after.compute(count, self.weights);
+            Part { before, after, closed: false }
+        };
+        let parts: Vec<_> = batch.into_iter().zip(counts).map(part).collect();
+        self.forward(prepared.step, &parts);
+        self.steps.push((prepared.step, parts));
+    }
+
+    /// Checks the step's input, and writes its values.
+    fn forward(&mut self, step: StepId, parts: &[Part]) {
+        let plan = self.cache.plan(step).unwrap();
+        let (mut inputs, mut values, mut starts) = (Vec::new(), Vec::new(), vec![0]);
+        for Part { before, after, .. } in parts {
+            for beam in &after.beams {
+                for at in before.computed()..after.computed() {
+                    inputs.push((i64::from(beam.tokens[at]), at as i64));
+                    values.push(beam.values[at]);
+                }
+                starts.push(values.len() as i32);
+            }
+        }
+        assert!(plan.tokens().into_iter().zip(plan.positions()).eq(inputs));
+        assert_eq!(plan.query_starts(), starts);
+        for group in 0..self.config.groups.len() {
+            for (slot, &value) in plan.slots(group).into_iter().zip(&values) {
+                self.memory.write(slot, value, group);
+            }
+        }
+        let table = plan.block_table(0);
+        let shares = !plan.shared_prefixes(0).is_empty();
+        self.count("dropped beam", table.entries.len() / table.columns >= starts.len());
+        self.count("shared prefix", shares);
+    }
+
+    /// Takes an open step, and checks that nothing since it began has touched what it reads.
+    fn attend(&mut self) -> Option<(StepId, Vec<Part>)> {
+        let (step, parts) = self.steps.pop()?;
+        for group in 0..self.config.groups.len() {
+            let histories = self.memory.read(self.cache.plan(step).unwrap(), group);
+            let beams = parts.iter().flat_map(|part| &part.after.beams);
+            assert!(histories.iter().eq(beams.map(|beam| &beam.values)), "a row read a wrong slot");
+        }
+        Some((step, parts))
+    }
+
+    fn abort(&mut self) {
+        let Some((step, parts)) = self.attend() else { return };
+        self.cache.abort(step).unwrap();
+        assert_eq!(self.cache.abort(step), Err(Error::StaleStep));
+        self.idle.extend(parts.into_iter().filter(|part| !part.closed).map(|part| part.before));
+    }
+
+    fn commit(&mut self) {
+        let Some((step, mut parts)) = self.attend() else { return };
+        let style = self.rng.u8(..8);
+        let (mut tokens, mut parents, mut rows) = (Vec::new(), Vec::new(), 0);
+        for sequence in parts.iter_mut().map(|part| &mut part.after) {
+            self.publish_whole_blocks(sequence);
+            if sequence.pending() > 0 || style == 0 {
+                continue;
+            }
+            let width = sequence.beams.len();
+            let children: Vec<usize> = match style {
+                1..5 => (0..width).collect(),
+                _ => (0..[0, 1, 1, 2, 2, 3, 5][self.rng.usize(..7)])
+                    .map(|_| self.rng.usize(..width))
+                    .collect(),
+            };
+            parents.extend(children.iter().map(|beam| rows + beam));
+            rows += width;
+            sequence.widened |= children.len() > 1;
+            sequence.ended = children.is_empty();
+            let child = |&parent: &usize| {
+                let mut beam = sequence.beams[parent].clone();
+                beam.tokens.push(self.rng.u32(..3));
+                tokens.extend(beam.tokens.last());
+                beam
+            };
+            if !children.is_empty() {
+                sequence.beams = children.iter().map(child).collect();
+            }
+        }
+        let next = match style {
+            0 => Next::Nothing,
+            1..5 => Next::Tokens(&tokens),
+            _ => Next::Children { tokens: &tokens, parents: &parents },
+        };
+        self.cache.commit(step, next).unwrap();
+        assert_eq!(self.cache.commit(step, next), Err(Error::StaleStep));
+        self.idle.extend(parts.into_iter().filter(|part| !part.closed).map(|part| part.after));
+    }
+
+    /// Appends, rewinds or forks, or keeps one beam of a sequence that has widened.
+    fn edit(&mut self) {
+        let Some(mut sequence) = self.idle.pop_if(|sequence| !sequence.ended) else { return };
+        let id = sequence.id;
+        if sequence.widened {
+            assert!(matches!(self.cache.fork(id), Err(Error::Invalid(_))));
+            if self.rng.bool() {
+                self.keep_beam(&mut sequence);
+            }
+            return self.idle.push(sequence);
+        }
+        let beam = &mut sequence.beams[0];
+        match self.rng.u8(..3) {
+            0 => {
+                let tokens = self.tokens(2 * self.config.tokens_per_block);
+                self.cache.append(id, &tokens).unwrap();
+                beam.tokens.extend(tokens);
+            }
+            1 => {
+                let count =
+                    self.rng.usize(..=beam.tokens.len().min(2 * self.config.tokens_per_block));
+                self.cache.rewind(id, count).unwrap();
+                beam.tokens.truncate(beam.tokens.len() - count);
+                beam.values.truncate(beam.tokens.len());
+            }
+            _ => self.idle.push(Sequence { id: self.cache.fork(id).unwrap(), ..sequence.clone() }),
+        }
+        self.idle.push(sequence);
+    }
+
+    fn keep_beam(&mut self, sequence: &mut Sequence) {
+        let (beam, copied) = (self.rng.usize(..sequence.beams.len()), self.rng.u8(..5) > 0);
+        let copies = self.cache.begin_gather(sequence.id, beam).unwrap();
+        self.cache.check_invariants();
+        self.count("gather", !copies.is_empty());
+        if copied {
+            self.memory.copy_slots(&copies);
+        }
+        self.cache.end_gather(sequence.id, copied).unwrap();
+        sequence.beams = vec![sequence.beams.swap_remove(beam)];
+        sequence.widened = false;
+        if !copied {
+            let computed = self.cache.sequence(sequence.id).unwrap().computed_tokens();
+            sequence.beams[0].values.truncate(computed);
+        }
+        self.publish_whole_blocks(sequence);
+    }
+
+    fn reset(&mut self) {
+        self.cache.reset();
+        assert_eq!(self.cache.stats().cached_blocks, 0);
+        self.weights += 1;
+        (self.published, self.computed) = Default::default();
+    }
+}
