@@ -1,6 +1,6 @@
 """The Rust core and the CPU kernels. Private: use the classes that `kvgrove` exports."""
 
-from typing import final
+from typing import Any, Self, TypeAlias, final
 
 import numpy as np
 import torch
@@ -9,6 +9,92 @@ from numpy.typing import NDArray
 __version__: str
 
 # The books
+
+MAX_BLOCKS: int
+MAX_WIDTH: int
+
+_Integers: TypeAlias = list[int] | NDArray[np.integer[Any]]
+"""Each from 0 to 2**31 - 1. An array is flat, contiguous, and int64 or int32."""
+
+_Scope: TypeAlias = tuple[bytes | None, bytes | None]
+"""The salt and the adapter."""
+
+@final
+class Books:
+    """`kvgrove_core::Cache` behind a lock, which is awaited without the GIL."""
+
+    def __new__(
+        cls, blocks: int, tokens_per_block: int, reuse: bool, partial_reuse: bool
+    ) -> Self: ...
+    def open(self, tokens: _Integers, scope: _Scope, max_reuse: int | None) -> SequenceHandle:
+        """Open a sequence on the longest cached prefix."""
+
+    def peek(self, tokens: _Integers, scope: _Scope, max_reuse: int | None) -> tuple[int, int]:
+        """Return the tokens that match, and the whole blocks among them that are live."""
+
+    def prepare(
+        self, sequences: list[SequenceHandle], counts: _Integers | None
+    ) -> tuple[StepHandle, NDArray[np.int64] | None]:
+        """Begin a step. Also return the `[n, 2]` blocks to copy before it writes, if any."""
+
+    def headroom(self, sequences: list[SequenceHandle]) -> int:
+        """Return the blocks to spare if the sequences computed all their known tokens."""
+
+    def reset(self) -> None:
+        """Forget everything that is cached."""
+
+    def stats(self) -> tuple[int, int, int, int, int, int, int]:
+        """Return total, free, cached, live and peak live blocks, then hit and query tokens."""
+
+    def decoder_state(self) -> tuple[int, int]:
+        """Return the sequences that have cache indirection, and the bytes of their tables."""
+
+@final
+class SequenceHandle:
+    """An open sequence. Dropping it closes the sequence. `kvgrove.Sequence` explains the rest."""
+
+    @property
+    def cached_tokens(self) -> int: ...
+    def known_tokens(self) -> int: ...
+    def computed_tokens(self) -> int: ...
+    def width(self) -> int: ...
+    def block_ids(self, group: int) -> list[int]: ...
+    def append(self, tokens: _Integers) -> None: ...
+    def rewind(self, count: int) -> None: ...
+    def fork(self) -> SequenceHandle: ...
+    def begin_gather(self, beam: int) -> NDArray[np.int64] | None:
+        """Keep one beam. Return the `[n, 2]` slots to copy before `end_gather`, if any."""
+
+    def end_gather(self, copied: bool) -> None:
+        """Free the other beams. Unless the slots were copied, the history is computed again."""
+
+    def close(self) -> None: ...
+
+@final
+class StepHandle:
+    """An open step. Dropping it aborts the step. Each call makes a new array for `kvgrove.Step`."""
+
+    def num_tokens(self) -> int: ...
+    def tokens(self) -> NDArray[np.int64]: ...
+    def positions(self) -> NDArray[np.int64]: ...
+    def query_starts(self) -> NDArray[np.int32]: ...
+    def seq_lens(self) -> NDArray[np.int32]: ...
+    def last_rows(self) -> NDArray[np.int64]:
+        """Return the last token of each row that reaches its sequence's last known token."""
+
+    def last_row_counts(self) -> NDArray[np.int64]:
+        """Return how many of those rows each sequence has."""
+
+    def slots(self, group: int) -> NDArray[np.int64]: ...
+    def block_table(self, group: int) -> NDArray[np.int32]: ...
+    def shared_prefixes(self, group: int) -> NDArray[np.int32]:
+        """Return `[n, 3]`: first row, rows, and the tokens that they have in common."""
+
+    def indirection(self) -> tuple[NDArray[np.int32], NDArray[np.int32]] | None:
+        """Return the cache indirection and each row's first position in it, if there are beams."""
+
+    def commit(self, tokens: _Integers | None, parents: _Integers | None) -> None: ...
+    def abort(self) -> None: ...
 
 # The CPU kernels
 

@@ -13,7 +13,6 @@ import torch
 from numpy.typing import NDArray
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-MAX_HEAD_DIM = 256
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,11 +2,25 @@
 
 use pyo3::prelude::*;
 
+mod books;
+mod convert;
 mod kernels;
+mod sequence;
+mod step;
+
+/// The tree's tokens are most of the books' memory. This allocator takes it from the system in huge
+/// pages and keeps it, where the C library's would make page faults most of a request's cost.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     kernels::register(module)?;
 
+    module.add_class::<books::Books>()?;
+    module.add_class::<sequence::SequenceHandle>()?;
+    module.add_class::<step::StepHandle>()?;
+    module.add("MAX_BLOCKS", kvgrove_core::MAX_BLOCKS)?;
+    module.add("MAX_WIDTH", kvgrove_core::MAX_WIDTH)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

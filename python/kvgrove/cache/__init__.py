@@ -1,0 +1,1 @@
+"""The cache that a serving loop drives: its manager, sequences and steps."""

@@ -1,0 +1,41 @@
+"""What a cache reports about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheStats:
+    """The pool at one moment, and counters since the cache was made."""
+
+    total_blocks: int
+    """`free_blocks + cached_blocks + live_blocks`."""
+
+    free_blocks: int
+    """Blocks that hold nothing."""
+
+    cached_blocks: int
+    """Blocks that nobody holds, which can be reused or evicted."""
+
+    live_blocks: int
+    """Blocks that a sequence or a step holds."""
+
+    peak_live_blocks: int
+    live_bytes: int
+    peak_live_bytes: int
+
+    hit_tokens: int
+    """The `cached_tokens` of all sequences that were opened."""
+
+    query_tokens: int
+    """The tokens that they were opened with."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Match:
+    """What opening a prompt would find."""
+
+    tokens: int
+    """The number of leading tokens that would need no compute."""
+
+    live_blocks: int
+    """The whole blocks among them that are held already, and so would take no further room."""

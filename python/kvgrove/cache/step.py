@@ -1,0 +1,236 @@
+"""One forward pass, as a transaction on the cache."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvgrove import _native, checks
+from kvgrove.cache.integers import Integers, for_native
+from kvgrove.cache.sequence import Sequence
+from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, StaleStepError
+from kvgrove.kernels.interface import Indirection, Pages, Rows, StepKernels
+from kvgrove.storage.pool import Pool
+
+
+class Step:
+    """Room for some tokens of some sequences, and the tensors that describe them.
+
+    `KVCacheManager.prepare` makes one. It has a *row* for each sequence, or for each beam of one,
+    and its tokens are those of its rows, end to end. The tensors lie on the cache's device, are
+    made on first use, and are valid until the step ends. Leaving a `with` block without a commit
+    aborts the step.
+    """
+
+    def __init__(
+        self, handle: _native.StepHandle, sequences: list[Sequence], pool: Pool, all_logits: bool
+    ) -> None:
+        self._handle = handle
+        self._sequences = sequences
+        self._pool = pool
+        self._all_logits = all_logits
+        self._tensors: dict[object, torch.Tensor] = {}
+        self._kernels: StepKernels | None = None
+        self._num_tokens = 0
+        self._ended = False
+        # Held while a kernel runs, so that no other thread can end the step and free its blocks.
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            if not self._ended:
+                self._handle.abort()
+                self._end()
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        """int64 `[tokens]`: the model's input."""
+        return self._tensor("tokens", self._handle.tokens)
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """int64 `[tokens]`: each token's position in its sequence."""
+        return self._tensor("positions", self._handle.positions)
+
+    @property
+    def query_starts(self) -> torch.Tensor:
+        """int32 `[rows + 1]`: where each row's tokens begin."""
+        return self._tensor("query_starts", self._handle.query_starts)
+
+    @property
+    def seq_lens(self) -> torch.Tensor:
+        """int32 `[rows]`: each row's length, this step's tokens included."""
+        return self._tensor("seq_lens", self._handle.seq_lens)
+
+    @property
+    def logit_rows(self) -> torch.Tensor:
+        """int64: the tokens whose logits are wanted.
+
+        They are the last token of each row that reaches its sequence's last known token, or with
+        `logits="all"`, every token.
+        """
+        if self._all_logits:
+            return self._tensor("logit_rows", lambda: np.arange(self._handle.num_tokens()))
+        return self._tensor("logit_rows", self._handle.last_rows)
+
+    @property
+    def max_query_len(self) -> int:
+        """The most tokens that any row has in this step."""
+        return int(np.diff(self._handle.query_starts()).max())
+
+    @property
+    def max_seq_len(self) -> int:
+        """The largest of `seq_lens`."""
+        return int(self._handle.seq_lens().max())
+
+    @property
+    def cache_indirection(self) -> torch.Tensor | None:
+        """int32 `[rows, positions]`: where beams find their histories, or `None` without beams.
+
+        Row `r` reads a position `p >= indirection_starts[r]` through row
+        `cache_indirection[r, p - indirection_starts[r]]` of the block table.
+        """
+        return self._indirection("cache_indirection")
+
+    @property
+    def indirection_starts(self) -> torch.Tensor | None:
+        """int32 `[rows]`: a beam's first unshared position, and the length of any other row."""
+        return self._indirection("indirection_starts")
+
+    def block_table(self, layer: int = 0) -> torch.Tensor:
+        """int32 `[rows, blocks]`, padded with the reserved block.
+
+        After beams have narrowed, further rows follow for dropped beams that are still read.
+        """
+        group = self._pool.group_of(layer)
+        return self._tensor(("block_table", group), lambda: self._handle.block_table(group))
+
+    def slots(self, layer: int = 0) -> torch.Tensor:
+        """int64 `[tokens]`: where each token goes, as `block * tokens_per_block + offset`."""
+        group = self._pool.group_of(layer)
+        return self._tensor(("slots", group), lambda: self._handle.slots(group))
+
+    def write(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Store the step's K and V, each `[tokens, kv heads, dim]`."""
+        with self._lock:
+            kernels, pages = self._planned(), self._pool.pages_of(layer)
+            kernels.write(layer, *self._checked_kv(pages, k, v))
+
+    def attend(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+    ) -> torch.Tensor:
+        """Store K and V, then attend causally over each row's whole history.
+
+        All are `[tokens, heads, dim]`, and `q` may have any multiple of the KV heads. A score is
+        `scale * q @ k`, by default with `scale = head_dim ** -0.5`, and then
+        `softcap * tanh(score / softcap)`. No gradient flows through the result.
+        """
+        with self._lock:
+            kernels, pages = self._planned(), self._pool.pages_of(layer)
+            heads = q.shape[1] if isinstance(q, torch.Tensor) and q.ndim == 3 else pages.num_heads
+            if heads == 0 or heads % pages.num_heads:
+                raise InvalidArgumentError(
+                    f"q has the shape {tuple(q.shape)}, but its {heads} heads must be a multiple "
+                    f"of the layer's {pages.num_heads} KV heads"
+                )
+            q = self._checked("q", q, heads, pages.key_dim)
+            scale = pages.key_dim**-0.5 if scale is None else checks.real("scale", scale)
+            softcap = None if softcap is None else checks.positive("softcap", softcap)
+            kernels.write(layer, *self._checked_kv(pages, k, v))
+            return kernels.attend(layer, q, scale, softcap)
+
+    def commit(
+        self, next_tokens: Integers | None = None, *, parents: Integers | None = None
+    ) -> None:
+        """Declare K and V written in every layer, publish the full blocks, and add the next tokens.
+
+        Without `parents`, `next_tokens` has one token for each row that reaches its sequence's last
+        known token. With them it has any number, and `parents[j]` is the one of those rows that
+        token `j` continues. A sequence's `j`-th token is its beam `j`, so this widens, reorders and
+        narrows beams; a sequence that is given no token can only be closed.
+
+        A commit that raises changes nothing, and the step stays open.
+        """
+        tokens = None if next_tokens is None else for_native("next_tokens", next_tokens)
+        rows = None if parents is None else for_native("parents", parents)
+        with self._lock:
+            self._handle.commit(tokens, rows)
+            self._end()
+
+    def abort(self) -> None:
+        """Give back the room, and leave the sequences as they were before the step."""
+        with self._lock:
+            self._handle.abort()
+            self._end()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._sequences = []
+        self._tensors.clear()
+        self._kernels = None
+
+    def _tensor(self, key: object, make: Callable[[], NDArray[Any]]) -> torch.Tensor:
+        if (tensor := self._tensors.get(key)) is None or self._ended:
+            tensor = self._tensors[key] = self._pool.upload(make())
+        return tensor
+
+    def _indirection(self, key: str) -> torch.Tensor | None:
+        if (key not in self._tensors or self._ended) and (arrays := self._handle.indirection()):
+            table, starts = map(self._pool.upload, arrays)
+            self._tensors.update(cache_indirection=table, indirection_starts=starts)
+        return self._tensors.get(key)
+
+    def _planned(self) -> StepKernels:
+        """Return the step's kernels. They get arrays of their own, which no caller can change."""
+        if self._ended:
+            raise StaleStepError("the step has already been committed or aborted")
+        if self._kernels is None:
+            handle, group = self._handle, self._pool.group_of(0)
+            indirection = handle.indirection()
+            rows = Rows(
+                query_starts=handle.query_starts(),
+                seq_lens=handle.seq_lens(),
+                block_table=handle.block_table(group),
+                slots=handle.slots(group),
+                shared_prefixes=handle.shared_prefixes(group),
+                indirection=None if indirection is None else Indirection(*indirection),
+            )
+            self._num_tokens = len(rows.slots)
+            self._kernels = self._pool.require_kernels().plan(rows)
+        return self._kernels
+
+    def _checked_kv(
+        self, pages: Pages, k: torch.Tensor, v: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return (
+            self._checked("k", k, pages.num_heads, pages.key_dim),
+            self._checked("v", v, pages.num_heads, pages.value_dim),
+        )
+
+    def _checked(self, name: str, tensor: torch.Tensor, heads: int, dim: int) -> torch.Tensor:
+        pool, shape = self._pool, (self._num_tokens, heads, dim)
+        if checks.instance(name, tensor, torch.Tensor).dtype != pool.dtype:
+            raise ArgumentTypeError(f"{name} has the dtype {tensor.dtype}, not {pool.dtype}")
+        if tensor.shape != shape:
+            raise InvalidArgumentError(
+                f"{name} has the shape {tuple(tensor.shape)}, not [tokens, heads, dim] = {shape}"
+            )
+        if tensor.device != pool.device or tensor.layout != torch.strided:
+            raise InvalidArgumentError(
+                f"{name} must be a dense tensor on {pool.device}, not {tensor.layout} on "
+                f"{tensor.device}"
+            )
+        return tensor.detach() if tensor.requires_grad else tensor

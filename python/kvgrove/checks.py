@@ -1,0 +1,85 @@
+"""Checks of arguments. Each returns the value in its plain form, or raises an error that names it."""
+
+import math
+import numbers
+import operator
+import re
+from fractions import Fraction
+from typing import TypeVar
+
+from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
+
+T = TypeVar("T")
+
+MAX_INTEGER = 2**63 - 1
+
+_BYTE_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
+
+
+def integer(name: str, value: object, low: int = 0, high: int = MAX_INTEGER) -> int:
+    """An integer from `low` to `high`. NumPy's and torch's count, and booleans do not."""
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= number <= high:
+        bounds = f"at least {low}" if number < low and high == MAX_INTEGER else f"{low} to {high}"
+        raise InvalidArgumentError(f"{name} must be {bounds}, not {number}")
+    return number
+
+
+def real(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number):
+        raise InvalidArgumentError(f"{name} must be finite, not {number}")
+    if not low <= number <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"{low:g} to {high:g}"
+        raise InvalidArgumentError(f"{name} must be {bounds}, not {value}")
+    return number
+
+
+def positive(name: str, value: object, high: float = math.inf) -> float:
+    """A finite number above 0, and up to `high`."""
+    if (number := real(name, value)) <= 0:
+        raise InvalidArgumentError(f"{name} must be above 0, not {value}")
+    return real(name, number, 0, high)
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    """An instance of `kind`."""
+    if not isinstance(value, kind):
+        raise ArgumentTypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def choice(name: str, value: T, *choices: object) -> T:
+    """One of `choices`."""
+    if not any(type(value) is type(option) and value == option for option in choices):
+        options = " or ".join(map(repr, choices))
+        raise InvalidArgumentError(f"{name} must be {options}, not {value!r}")
+    return value
+
+
+def byte_size(name: str, value: object) -> int:
+    """A number of bytes, as an integer or as text such as "4GiB" or "1.5 GB"."""
+    if not isinstance(value, str):
+        return integer(name, value)
+    if not (parts := _BYTE_SIZE.fullmatch(value)):
+        raise InvalidArgumentError(f'{name} must be a size such as "4GiB", not {value!r}')
+    number, prefix, binary = parts.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return integer(name, int(Fraction(number) * (1024 if binary else 1000) ** power))
+
+
+def settle(frozen: object, **fields: object) -> None:
+    """Store checked values in a frozen dataclass, from its `__post_init__`."""
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)

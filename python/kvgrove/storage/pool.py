@@ -1,0 +1,108 @@
+"""The KV pool: one allocation, cut into a plane of blocks for each layer."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from kvgrove import _native, checks
+from kvgrove.config import Attention, CacheConfig
+from kvgrove.errors import InvalidArgumentError
+from kvgrove.kernels.backends import kernels_for
+from kvgrove.kernels.interface import Kernels, Pages
+from kvgrove.storage.memory import allocate, free_bytes
+
+_ALIGNMENT_BYTES = 256
+
+# A GPU is there for the model. The host is shared with everything else.
+_DEFAULT_MEMORY_FRACTION = {"cuda": 0.9, "cpu": 0.25}
+
+
+class Pool:
+    """The K and V of every layer, and the kernels that work on them.
+
+    On the "meta" device there are shapes and sizes, and neither bytes nor kernels.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Attention],
+        config: CacheConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        tokens = config.tokens_per_block
+        shapes = [(it.num_kv_heads, it.head_dim, it.value_dim or it.head_dim) for it in layers]
+        widths = [heads * tokens * (key_dim + value_dim) for heads, key_dim, value_dim in shapes]
+        self.device = device
+        self.dtype = dtype
+        self._is_cuda = device.type == "cuda"
+        self.block_bytes = sum(widths) * dtype.itemsize
+        self.num_blocks = _count_blocks(config, self.block_bytes, device)
+        # Made under inference mode, the pool could not be written outside it.
+        with torch.inference_mode(False):
+            planes = _planes(self.num_blocks + 1, widths, device, dtype)
+        self.pages = [
+            Pages(plane, heads, tokens, key_dim, value_dim)
+            for plane, (heads, key_dim, value_dim) in zip(planes, shapes, strict=True)
+        ]
+        self.kernels: Kernels | None = None if device.type == "meta" else kernels_for(self.pages)
+
+    def pages_of(self, layer: int) -> Pages:
+        """Return a layer's K and V, if there is such a layer."""
+        return self.pages[checks.integer("layer", layer, 0, len(self.pages) - 1)]
+
+    def group_of(self, layer: int) -> int:
+        """Return the group whose block table a layer reads. Layers of one kind form one."""
+        self.pages_of(layer)
+        return 0
+
+    def require_kernels(self) -> Kernels:
+        if self.kernels is None:
+            raise InvalidArgumentError('a cache on the "meta" device keeps books, and no K or V')
+        return self.kernels
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """Return the array as a tensor for the model, without waiting for the device."""
+        tensor = torch.from_numpy(array)
+        if self._is_cuda:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor
+
+
+def _count_blocks(config: CacheConfig, block_bytes: int, device: torch.device) -> int:
+    """Return the blocks that the smallest limit allows, the reserved one aside."""
+    limits: dict[str, int] = {}
+    if config.max_tokens is not None:
+        limits[f"max_tokens={config.max_tokens}"] = config.max_tokens // config.tokens_per_block
+    if config.max_bytes is not None:
+        limits[f"max_bytes={config.max_bytes}"] = int(config.max_bytes) // block_bytes
+    if device.type != "meta" and (config.memory_fraction or not limits):
+        fraction = config.memory_fraction or _DEFAULT_MEMORY_FRACTION[device.type]
+        limits[f"memory_fraction={fraction}"] = int(fraction * free_bytes(device)) // block_bytes
+    if not limits:
+        raise InvalidArgumentError('a cache on the "meta" device needs max_tokens or max_bytes')
+    limit, blocks = min(limits.items(), key=lambda item: item[1])
+    if not 1 <= blocks <= _native.MAX_BLOCKS:
+        raise InvalidArgumentError(
+            f"{limit} gives {blocks} blocks of {config.tokens_per_block} tokens "
+            f"({block_bytes} bytes each), but a pool needs 1 to {_native.MAX_BLOCKS}"
+        )
+    return blocks
+
+
+def _planes(
+    blocks: int, widths: list[int], device: torch.device, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """Return an aligned `[blocks, width]` tensor for each width."""
+    if device.type == "meta":
+        return [torch.empty(blocks, width, dtype=dtype, device=device) for width in widths]
+    sizes = [blocks * width * dtype.itemsize for width in widths]
+    starts = [0, *accumulate(size + -size % _ALIGNMENT_BYTES for size in sizes)]
+    memory = allocate(starts.pop(), device)
+    return [
+        memory[start : start + size].view(dtype).view(blocks, -1)
+        for start, size in zip(starts, sizes, strict=True)
+    ]

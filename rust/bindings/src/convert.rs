@@ -1,0 +1,104 @@
+//! Integers in, arrays and errors out.
+
+use kvgrove_core::{Error, MAX_TOKEN, Matrix};
+use numpy::ndarray::Array2;
+use numpy::{Element, IntoPyArray, PyArray1, PyArray2, PyArrayMethods};
+use pyo3::exceptions::PyOverflowError;
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+import_exception!(kvgrove.errors, ArgumentTypeError);
+import_exception!(kvgrove.errors, CacheFullError);
+import_exception!(kvgrove.errors, InvalidArgumentError);
+import_exception!(kvgrove.errors, RequestTooLargeError);
+import_exception!(kvgrove.errors, SequenceBusyError);
+import_exception!(kvgrove.errors, SequenceClosedError);
+import_exception!(kvgrove.errors, StaleStepError);
+
+pub fn raise(error: Error) -> PyErr {
+    let text = error.to_string();
+    match error {
+        Error::Full { .. } => CacheFullError::new_err(text),
+        Error::TooLarge { .. } => RequestTooLargeError::new_err(text),
+        Error::Busy => SequenceBusyError::new_err(text),
+        Error::Closed => SequenceClosedError::new_err(text),
+        Error::StaleStep => StaleStepError::new_err(text),
+        _ => InvalidArgumentError::new_err(text),
+    }
+}
+
+/// Reads integers from 0 to 2^31 - 1 out of a list, or a contiguous int64 or int32 array.
+pub fn naturals(values: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
+    if let Ok(list) = values.cast::<PyList>() {
+        from_list(list, name)
+    } else if let Ok(array) = values.cast::<PyArray1<i64>>() {
+        from_slice(array.try_readonly()?.as_slice()?, name)
+    } else {
+        from_slice(values.cast::<PyArray1<i32>>()?.try_readonly()?.as_slice()?, name)
+    }
+}
+
+/// The same, for indices and counts.
+pub fn sizes(values: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<usize>> {
+    Ok(naturals(values, name)?.into_iter().map(|value| value as usize).collect())
+}
+
+fn from_list(list: &Bound<'_, PyList>, name: &str) -> PyResult<Vec<u32>> {
+    let mut values = Vec::with_capacity(list.len());
+    for (index, item) in list.iter().enumerate() {
+        match item.extract::<i64>() {
+            Ok(value) if is_natural(value) => values.push(value as u32),
+            Err(error) if !error.is_instance_of::<PyOverflowError>(list.py()) => {
+                let kind = item.get_type().name()?;
+                let text = format!("{name} must be integers, but item {index} is a {kind}");
+                return Err(ArgumentTypeError::new_err(text));
+            }
+            _ => return Err(out_of_range(name, index, item)),
+        }
+    }
+    Ok(values)
+}
+
+fn from_slice<T: Copy + Into<i64>>(items: &[T], name: &str) -> PyResult<Vec<u32>> {
+    // One pass without a branch, which the compiler turns into vector code.
+    let mut bits = 0;
+    let wide = || items.iter().map(|&item| item.into());
+    let values = wide().map(|value| (bits |= value, value as u32).1).collect();
+    if is_natural(bits) {
+        return Ok(values);
+    }
+    let (index, value) = wide().enumerate().find(|&(_, it)| !is_natural(it)).unwrap_or((0, bits));
+    Err(out_of_range(name, index, value))
+}
+
+fn is_natural(value: i64) -> bool {
+    (0..=i64::from(MAX_TOKEN)).contains(&value)
+}
+
+fn out_of_range(name: &str, index: usize, value: impl std::fmt::Display) -> PyErr {
+    let text = format!("{name} must be from 0 to {MAX_TOKEN}, but item {index} is {value}");
+    InvalidArgumentError::new_err(text)
+}
+
+pub fn matrix(py: Python<'_>, matrix: Matrix) -> Bound<'_, PyArray2<i32>> {
+    two_dimensional(py, matrix.entries, matrix.columns)
+}
+
+/// Source and destination of copies as an int64 `[n, 2]` array, or `None` if there are none.
+pub fn copies<T: Into<u64>>(
+    py: Python<'_>,
+    pairs: Vec<[T; 2]>,
+) -> Option<Bound<'_, PyArray2<i64>>> {
+    let entries: Vec<_> = pairs.into_iter().flatten().map(|id| id.into() as i64).collect();
+    (!entries.is_empty()).then(|| two_dimensional(py, entries, 2))
+}
+
+pub fn two_dimensional<T: Element>(
+    py: Python<'_>,
+    entries: Vec<T>,
+    columns: usize,
+) -> Bound<'_, PyArray2<T>> {
+    let array = Array2::from_shape_vec((entries.len() / columns, columns), entries);
+    array.expect("the entries are whole rows").into_pyarray(py)
+}
