@@ -1,0 +1,190 @@
+"""From a name, a folder or a loaded transformers model to a checked `TransformersModel`.
+
+Cheap refusals come first: the arguments, then the config, and only then are weights read. Code
+from a model's repository is never run.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from kvgrove.errors import (
+    ArgumentTypeError,
+    DeviceError,
+    ModelLoadError,
+    UnsupportedModelError,
+)
+from kvgrove.models.adapter import TransformersModel
+from kvgrove.models.limits import refuse_by_config
+from kvgrove.models.placement import choose_device, choose_dtype
+from kvgrove.models.replica import main_dtype, replicate
+from kvgrove.models.selfcheck import check_against_stock
+from kvgrove.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def load(
+    source: "str | os.PathLike[str] | PreTrainedModel",
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    tokenizer: "str | os.PathLike[str] | PreTrainedTokenizerBase | None" = None,
+) -> tuple[TransformersModel, Tokenizer | None]:
+    """Return the model, and its tokenizer if it has one or `tokenizer` gives one.
+
+    By default a name or folder is loaded onto CUDA if there is a GPU, in the dtype that is fast
+    there. A loaded model keeps its device and dtype, and goes on working as stock: the result
+    shares its weights and nothing else.
+
+    Raises `ModelLoadError` if something cannot be found or read, and `UnsupportedModelError` if
+    the model's answers could differ from transformers' own.
+    """
+    from transformers import PreTrainedModel
+
+    if isinstance(source, PreTrainedModel):
+        name = source.name_or_path or type(source).__name__
+        if any(weight.is_meta for weight in source.parameters()):
+            raise ModelLoadError(f"cannot load {name}: it has weights on the meta device")
+        device = choose_device(source.device if device is None else device)
+        dtype = choose_dtype(main_dtype(source) if dtype is None else dtype, device)
+        text = None if tokenizer is None else _load_tokenizer(tokenizer)
+        with _refusing(name):
+            refuse_by_config(source.config)
+        module = source
+    elif isinstance(source, str | os.PathLike):
+        device = choose_device(device)
+        dtype = choose_dtype(dtype, device)
+        name = _locate(source)
+        module = _read_module(name, dtype)
+        if tokenizer is None and _has_tokenizer(name):
+            tokenizer = name
+        text = None if tokenizer is None else _load_tokenizer(tokenizer)
+    else:
+        raise ArgumentTypeError(
+            f"a model must be a name, a folder or a transformers model, not {type(source).__name__}"
+        )
+
+    with _refusing(name):
+        if not module.can_generate():
+            raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
+        model = TransformersModel(replicate(module, device, dtype), name)
+        check_against_stock(model)
+    return model, text
+
+
+def _locate(source: "str | os.PathLike[str]") -> str:
+    """Return a hub name or an existing folder. What can only be a path is never sent to the hub."""
+    name = os.fspath(source)
+    if not name:
+        raise ModelLoadError("cannot load '': the name is empty")
+    with _reading(name):
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return str(path)
+        if path.exists() or not isinstance(source, str) or name.startswith(("/", ".", "~")):
+            raise NotADirectoryError("there is no such folder")
+    return name
+
+
+def _read_module(name: str, dtype: torch.dtype) -> "PreTrainedModel":
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+
+    with _reading(name):
+        if Path(name).is_dir() and not Path(name, "config.json").is_file():
+            raise FileNotFoundError("the folder has no config.json")
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with _refusing(name):
+        refuse_by_config(config)
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
+    with _reading(name):
+        module, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=False,
+            attn_implementation="eager",  # A config could name a kernel to fetch from the hub.
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        # transformers has filled these with random numbers.
+        if missing := report["missing_keys"]:
+            raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {min(missing)}")
+        if mismatched := report["mismatched_keys"]:
+            weight, found, wanted = min(mismatched)
+            raise ValueError(
+                f"{weight} has shape {list(found)}, but the config needs {list(wanted)}"
+            )
+    return cast("PreTrainedModel", module)
+
+
+def _has_tokenizer(name: str) -> bool:
+    from transformers.utils.hub import cached_file
+
+    with _reading(name):
+        return any(
+            cached_file(
+                name,
+                file,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+            for file in _TOKENIZER_FILES
+        )
+
+
+def _load_tokenizer(source: object) -> Tokenizer:
+    from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+    if isinstance(source, PreTrainedTokenizerBase):
+        return Tokenizer(source)
+    if not isinstance(source, str | os.PathLike):
+        found = type(source).__name__
+        raise ArgumentTypeError(
+            f"tokenizer must be a name, a folder or a transformers tokenizer, not {found}"
+        )
+    name = _locate(source)
+    with _reading(f"the tokenizer of {name}"):
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Without its files, transformers builds a tokenizer that knows only special tokens.
+        if not loaded.get_vocab().keys() - loaded.get_added_vocab().keys():
+            raise FileNotFoundError("it has no vocabulary")
+        return Tokenizer(loaded)
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """Report any failure to find or parse files, which have no common type, in one line."""
+    try:
+        yield
+    except Exception as error:
+        raise ModelLoadError(f"cannot load {what}: {_first_sentence(error)}") from error
+
+
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    """Name the model in a refusal, and take a failure of its code as one."""
+    try:
+        yield
+    except DeviceError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise DeviceError(f"{name} does not fit the device: {_first_sentence(error)}") from error
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"cannot run {name}: {error}") from None
+    except Exception as error:
+        reason = f"a trial pass failed with {type(error).__name__}: {_first_sentence(error)}"
+        raise UnsupportedModelError(f"cannot run {name}: {reason}") from error
+
+
+def _first_sentence(error: Exception) -> str:
+    """transformers' messages go on with advice that does not hold here."""
+    line = str(error).strip().partition("\n")[0]
+    return line.partition(". ")[0].removesuffix(".") or type(error).__name__
