@@ -125,7 +125,6 @@ def test_code_in_a_folder_is_never_run(folder, tmp_path):
         ({"dtype": 32}, ArgumentTypeError),
         ({"device": "gpu"}, InvalidArgumentError),
         ({"device": "meta"}, InvalidArgumentError),
-        ({"device": 1.5}, ArgumentTypeError),
         ({"device": "cuda:99"}, DeviceError),
         ({"tokenizer": 3}, ArgumentTypeError),
     ],

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -106,7 +106,7 @@ def _read_module(name: str, dtype: torch.dtype) -> "PreTrainedModel":
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
     with _reading(name):
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=False,
@@ -114,6 +114,7 @@ def _read_module(name: str, dtype: torch.dtype) -> "PreTrainedModel":
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+        module, report = loaded
         # transformers has filled these with random numbers.
         if missing := report["missing_keys"]:
             raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {min(missing)}")

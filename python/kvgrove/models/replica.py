@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def main_dtype(module: "PreTrainedModel") -> torch.dtype:
-    """Return the dtype of most weights. `module.dtype` is the first's, which may be an exception."""
+    """Return the dtype of most weights. `module.dtype` looks only at the first."""
     sizes: Counter[torch.dtype] = Counter()
     for weight in module.parameters():
         if weight.is_floating_point():
@@ -52,6 +52,4 @@ def replicate(
         converted = convert(name, buffer)
         memo[id(buffer)] = converted if name in saved else converted.clone()
 
-    replica = copy.deepcopy(module, memo)
-    replica.eval()
-    return replica
+    return copy.deepcopy(module, memo).train(False)

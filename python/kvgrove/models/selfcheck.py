@@ -76,7 +76,7 @@ def _paged_logits(model: TransformersModel, tokens: torch.Tensor) -> torch.Tenso
                 break
             batch, sizes = [sequences[row] for row in counts], list(counts.values())
             with cache.prepare(batch, sizes, logits="all") as step:
-                for row, logits in zip(counts, model(step).split(sizes), strict=True):
+                for row, logits in zip(counts, torch.split(model(step), sizes), strict=True):
                     pieces[row].append(logits)
                 step.commit()
     return torch.stack([torch.cat(row) for row in pieces])

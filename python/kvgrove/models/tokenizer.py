@@ -67,9 +67,10 @@ class Tokenizer:
                 f"the text is not valid Unicode: character {error.start} is a lone surrogate"
             ) from None
         with self._lock:
-            return self._tokenizer.encode(
+            token_ids: list[int] = self._tokenizer.encode(
                 text, add_special_tokens=add_special_tokens, verbose=False
             )
+        return token_ids
 
 
 def _check_messages(messages: object) -> None:

@@ -10,7 +10,7 @@ import copy
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -36,7 +36,7 @@ class _Conversion:
     """Each one's name, the converter's pattern that it matched, and its value."""
 
     def run(self, module: "PreTrainedModel", device: torch.device) -> dict[str, torch.Tensor]:
-        converter = copy.deepcopy(self.converter)
+        converter: Any = copy.deepcopy(self.converter)  # It takes tensors, despite its annotation.
         for name, pattern, tensor in self.parts:
             converter.add_tensor(self.first_target, name, pattern, tensor.to(device))
         results = converter.convert(self.first_target, model=module, config=module.config)
