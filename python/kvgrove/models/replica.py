@@ -52,4 +52,6 @@ def replicate(
         converted = convert(name, buffer)
         memo[id(buffer)] = converted if name in saved else converted.clone()
 
-    return copy.deepcopy(module, memo).train(False)
+    replica = copy.deepcopy(module, memo)
+    replica.train(False)
+    return replica
