@@ -1,0 +1,203 @@
+// What the attention kernels share.
+//
+// The host cuts a step into tasks: some queries against a range of positions. A thread block runs
+// one task for one KV head with an online softmax. If that range is all that a token sees, the
+// result goes straight to the output. Otherwise it is one of the token's *parts*, left in float32
+// and undivided for `merge_parts`.
+//
+// No kernel loads K or V from outside its task's range, so what unused slots hold does not matter.
+//
+// The host defines ELEMENT, KEY_DIM, VALUE_DIM, TOKENS_PER_BLOCK and GROUP, the number of query
+// heads per KV head.
+
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+using Element = ELEMENT;
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+// Tokens [first_token, first_token + num_tokens) attend to positions [begin, end) of a row.
+struct Task {
+  int row;
+  int first_token;
+  int num_tokens;
+  int position;  // The first token sees no later position than this; each next token, one more.
+  int begin;
+  int end;
+  int part;  // Which of its tokens' parts this is.
+};
+
+struct AttentionArguments {
+  const Task* decode_tasks;
+  const Task* tiled_tasks;
+  const int* part_starts;    // [tokens + 1]. A token that one task covers has no parts.
+  const int* merged_tokens;  // The tokens that have parts.
+  const int* block_table;
+  const int* beam_table;
+  const int* beam_starts;  // Null in a step without beams.
+  long long block_table_stride;
+  long long beam_table_stride;
+
+  const Element* pool;
+  const Element* queries;  // [tokens, query heads, KEY_DIM], each row aligned as a KeyPack.
+  long long query_token_stride;
+  long long query_head_stride;
+  Element* output;  // [tokens, query heads, VALUE_DIM]
+  float* parts;     // [parts, query heads, PART_FLOATS]
+  int num_kv_heads;
+  float scale;
+  float softcap;  // 0 for none.
+};
+
+__device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// ---- Loads
+
+// The widest load, up to 16 bytes, that keeps aligned every multiple of `elements`.
+__device__ constexpr int load_bytes(int elements) {
+  const int bytes = elements * sizeof(Element);
+  return bytes % 16 == 0 ? 16 : bytes & -bytes;
+}
+
+// What one load takes from a row of DIM elements. Rows start at multiples of DIM, plus multiples
+// of SKEW: in the pool, whole blocks of V lie before a K, and whole blocks of K before a V.
+template <int DIM, int SKEW>
+struct Pack {
+  static constexpr int BYTES = load_bytes(DIM | SKEW);
+  static constexpr int WIDTH = BYTES / sizeof(Element);
+
+  alignas(BYTES) Element elements[WIDTH];
+
+  // Elements [dim, dim + WIDTH) of a row. Past its end there are zeros.
+  __device__ static Pack load(const Element* row, int dim) {
+    if (dim >= DIM) return {};
+    return *reinterpret_cast<const Pack*>(row + dim);
+  }
+
+  __device__ float operator[](int i) const { return static_cast<float>(elements[i]); }
+};
+
+using KeyPack = Pack<KEY_DIM, TOKENS_PER_BLOCK * VALUE_DIM>;
+using ValuePack = Pack<VALUE_DIM, TOKENS_PER_BLOCK * KEY_DIM>;
+
+// Where one head's K and V of one token lie in the pool, in elements.
+struct Place {
+  long long key;
+  long long value;
+};
+
+__device__ inline Place find_place(const AttentionArguments& args, int row, unsigned position,
+                                   int kv_head) {
+  const long long block =
+      args.block_table[row * args.block_table_stride + position / TOKENS_PER_BLOCK];
+  const int vectors = args.num_kv_heads * TOKENS_PER_BLOCK;
+  const int vector = kv_head * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK;
+  const long long start = block * (vectors * (KEY_DIM + VALUE_DIM));
+  return {start + vector * KEY_DIM, start + (vectors * KEY_DIM + vector * VALUE_DIM)};
+}
+
+__device__ inline long long find_query(const AttentionArguments& args, int token, int head) {
+  return token * args.query_token_stride + head * args.query_head_stride;
+}
+
+// ---- Softmax
+
+// The score of a position that a query does not see. Its weight is exactly 0.
+__device__ inline float masked() { return __int_as_float(0xff800000); }
+
+// Turns dot products into scores. These are in base 2, the base of the hardware's exponential.
+template <int N>
+__device__ void to_scores(const AttentionArguments& args, float (&dots)[N]) {
+  constexpr float LOG2_E = 1.4426950408889634f;
+  float scale = args.scale;
+  if (args.softcap != 0) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) dots[n] = tanhf(dots[n] * (args.scale / args.softcap));
+    scale = args.softcap;
+  }
+#pragma unroll
+  for (int n = 0; n < N; ++n) dots[n] *= scale * LOG2_E;
+}
+
+// A softmax in progress. A score's weight is 2^(score - peak), and `total` is their sum.
+struct Softmax {
+  float peak = -3.4e38f;  // Finite, so that a masked score less the peak is never NaN.
+  float total = 0;
+
+  // Lifts the peak to at least `score`. Returns the factor by which earlier weights shrink.
+  __device__ float lift(float score) {
+    const float lifted = fmaxf(peak, score), shrink = exp2f(peak - lifted);
+    peak = lifted;
+    total *= shrink;
+    return shrink;
+  }
+
+  // Takes in a score that is no higher than the peak, `count` times. Returns its weight.
+  __device__ float add(float score, float count = 1) {
+    const float weight = exp2f(score - peak);
+    total += weight * count;
+    return weight;
+  }
+};
+
+// Reductions over the lanes whose numbers differ only in the bits from LOW up to, not including,
+// HIGH. The whole warp must call them, and each lane gets its result.
+template <int LOW, int HIGH>
+__device__ float lanes_sum(float x) {
+#pragma unroll
+  for (int bit = LOW; bit < HIGH; bit *= 2) x += __shfl_xor_sync(ALL_LANES, x, bit);
+  return x;
+}
+
+template <int LOW, int HIGH>
+__device__ float lanes_max(float x) {
+#pragma unroll
+  for (int bit = LOW; bit < HIGH; bit *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, bit));
+  return x;
+}
+
+// ---- Results
+
+// A part is the weighted sum of V, then its softmax's peak and total.
+constexpr int PEAK = VALUE_DIM, TOTAL = VALUE_DIM + 1, PART_FLOATS = VALUE_DIM + 2;
+
+// One dim of several parts together.
+struct Merged {
+  float sum = 0;
+  Softmax softmax;
+
+  __device__ void add(const float* part, int dim) {
+    sum *= softmax.lift(part[PEAK]);
+    sum += softmax.add(part[PEAK], part[TOTAL]) * part[dim];
+  }
+};
+
+__device__ inline float* find_part(const AttentionArguments& args, long long part, int head) {
+  return args.parts + (part * args.num_kv_heads * GROUP + head) * PART_FLOATS;
+}
+
+__device__ inline void store_output(const AttentionArguments& args, long long token, int head,
+                                    int dim, float sum, Softmax softmax) {
+  args.output[(token * args.num_kv_heads * GROUP + head) * VALUE_DIM + dim] =
+      static_cast<Element>(sum / softmax.total);
+}
+
+// Stores one element of what a task found.
+__device__ inline void store_result(const AttentionArguments& args, const Task& task, int token,
+                                    int head, int dim, float sum, Softmax softmax) {
+  const int first_part = args.part_starts[token];
+  if (first_part == args.part_starts[token + 1]) {
+    store_output(args, token, head, dim, sum, softmax);
+    return;
+  }
+  float* part = find_part(args, first_part + task.part, head);
+  part[dim] = sum;
+  if (dim == 0) {
+    part[PEAK] = softmax.peak;
+    part[TOTAL] = softmax.total;
+  }
+}

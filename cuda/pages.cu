@@ -1,0 +1,113 @@
+// Moves K and V into and within the pool.
+//
+// Each move is a copy of equally spaced rows of bytes, one row per head, so one program serves
+// every dtype and shape. A thread block makes one move, in the widest words that its addresses
+// allow.
+//
+// The host defines COPY_THREADS.
+
+// One layer's pages. A block is K, [heads, tokens, key], followed by V, [heads, tokens, value].
+struct Layer {
+  char* data;
+  int num_heads;
+  int tokens_per_block;
+  int key_bytes;
+  int value_bytes;
+};
+
+// [tokens, heads, dim], dense in dim.
+struct Source {
+  const char* data;
+  long long token_stride_bytes;
+  long long head_stride_bytes;
+};
+
+struct WriteArguments {
+  Layer layer;
+  Source keys;
+  Source values;
+  const long long* slots;
+};
+
+struct CopyArguments {
+  const Layer* layers;
+  const long long* pairs;  // [n, 2]: source, destination
+  int num_layers;
+};
+
+// The same piece of every head.
+template <typename Byte>
+struct Rows {
+  Byte* first;
+  long long stride_bytes;
+};
+
+template <typename Word, typename Byte>
+__device__ void copy_words(Rows<char> to, Rows<Byte> from, int num_rows, int row_bytes) {
+  const unsigned row_words = row_bytes / sizeof(Word);
+  for (unsigned i = threadIdx.x; i < num_rows * row_words; i += COPY_THREADS) {
+    const unsigned row = i / row_words, word = i % row_words;
+    reinterpret_cast<Word*>(to.first + row * to.stride_bytes)[word] =
+        reinterpret_cast<const Word*>(from.first + row * from.stride_bytes)[word];
+  }
+}
+
+template <typename Byte>
+__device__ void copy_rows(Rows<char> to, Rows<Byte> from, int num_rows, int row_bytes) {
+  const long long bits = reinterpret_cast<long long>(to.first) | to.stride_bytes |
+                         reinterpret_cast<long long>(from.first) | from.stride_bytes | row_bytes;
+  if (bits % 16 == 0) {
+    copy_words<uint4>(to, from, num_rows, row_bytes);
+  } else if (bits % 4 == 0) {
+    copy_words<unsigned>(to, from, num_rows, row_bytes);
+  } else {
+    copy_words<unsigned char>(to, from, num_rows, row_bytes);
+  }
+}
+
+__device__ Rows<char> block_rows(const Layer& layer, long long block) {
+  const long long stride = layer.tokens_per_block * (layer.key_bytes + layer.value_bytes);
+  return {layer.data + block * layer.num_heads * stride, stride};
+}
+
+struct Slot {
+  Rows<char> keys;
+  Rows<char> values;
+};
+
+__device__ Slot find_slot(const Layer& layer, long long slot) {
+  const long long tokens = layer.tokens_per_block, offset = slot % tokens;
+  char* keys = block_rows(layer, slot / tokens).first;
+  char* values = keys + layer.num_heads * tokens * layer.key_bytes;
+  return {{keys + offset * layer.key_bytes, tokens * layer.key_bytes},
+          {values + offset * layer.value_bytes, tokens * layer.value_bytes}};
+}
+
+__device__ Rows<const char> token_rows(const Source& source, long long token) {
+  return {source.data + token * source.token_stride_bytes, source.head_stride_bytes};
+}
+
+// One thread block per token.
+extern "C" __global__ void __launch_bounds__(COPY_THREADS) write_slots(const WriteArguments args) {
+  const Layer& layer = args.layer;
+  const Slot to = find_slot(layer, args.slots[blockIdx.x]);
+  copy_rows(to.keys, token_rows(args.keys, blockIdx.x), layer.num_heads, layer.key_bytes);
+  copy_rows(to.values, token_rows(args.values, blockIdx.x), layer.num_heads, layer.value_bytes);
+}
+
+// One thread block per pair and layer.
+extern "C" __global__ void __launch_bounds__(COPY_THREADS) copy_blocks(const CopyArguments args) {
+  const Layer layer = args.layers[blockIdx.x % args.num_layers];
+  const long long* pair = args.pairs + blockIdx.x / args.num_layers * 2;
+  const Rows<char> from = block_rows(layer, pair[0]), to = block_rows(layer, pair[1]);
+  copy_rows(to, from, layer.num_heads, from.stride_bytes);
+}
+
+// One thread block per pair and layer.
+extern "C" __global__ void __launch_bounds__(COPY_THREADS) copy_slots(const CopyArguments args) {
+  const Layer layer = args.layers[blockIdx.x % args.num_layers];
+  const long long* pair = args.pairs + blockIdx.x / args.num_layers * 2;
+  const Slot from = find_slot(layer, pair[0]), to = find_slot(layer, pair[1]);
+  copy_rows(to.keys, from.keys, layer.num_heads, layer.key_bytes);
+  copy_rows(to.values, from.values, layer.num_heads, layer.value_bytes);
+}

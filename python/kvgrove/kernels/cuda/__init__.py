@@ -1,0 +1,1 @@
+"""The CUDA back end: sources compiled by NVRTC, and launched through cuda-python."""
