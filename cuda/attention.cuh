@@ -16,6 +16,7 @@
 #include <cuda_fp16.h>
 
 using Element = ELEMENT;
+static_assert(__is_trivial(Element), "so that {} makes zeros");
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;

@@ -25,8 +25,8 @@ __device__ constexpr int team_lanes() {
 }
 
 constexpr int TEAM = team_lanes();
-constexpr int TEAMS = WARP / TEAM;         // in a warp
-constexpr int RUN = TEAMS * IN_FLIGHT;     // positions that a warp takes at once
+constexpr int TEAMS = WARP / TEAM;      // in a warp
+constexpr int RUN = TEAMS * IN_FLIGHT;  // positions that a warp takes at once
 
 // A lane's share of a row: of every TEAM packs, one.
 template <typename Pack, int DIM>

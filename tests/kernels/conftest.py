@@ -2,10 +2,18 @@
 
 import pytest
 
-from kvgrove.kernels.cpu import CpuKernels
+
+def uses_cuda(device, config):
+    return device.type == "cuda" or config.pluginmanager.has_plugin("tests.cuda.emulator.plugin")
 
 
 @pytest.fixture
-def kernels():
+def kernels(device, pytestconfig):
     """Make a back end from the `Pages` of every layer."""
+    if uses_cuda(device, pytestconfig):
+        from kvgrove.kernels.cuda.backend import CudaKernels
+
+        return CudaKernels
+    from kvgrove.kernels.cpu import CpuKernels
+
     return CpuKernels

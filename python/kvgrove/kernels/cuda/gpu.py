@@ -1,0 +1,124 @@
+"""One GPU, used as torch uses it: its primary context, and the calling thread's current stream."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from ctypes import Structure
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvgrove.kernels.cuda.bindings import call, driver
+from kvgrove.kernels.cuda.compiler import build
+from kvgrove.kernels.cuda.programs import Kernel, Program
+
+Library = Mapping[str, object]
+"""The driver's handles of a program's kernels, by name."""
+
+_UPLOAD_ALIGNMENT_BYTES = 16
+
+
+@dataclass(slots=True)
+class Upload:
+    """Host arrays on their way to the device. They stay there while this object lives."""
+
+    addresses: dict[str, int]
+    buffer: torch.Tensor
+    stream: torch.cuda.Stream
+    """A stream on which they have arrived before any later work."""
+
+    def use_on(self, stream: torch.cuda.Stream) -> None:
+        """Make another stream wait for the arrays, and torch's allocator for that stream."""
+        if stream.cuda_stream != self.stream.cuda_stream:
+            stream.wait_stream(self.stream)
+            self.buffer.record_stream(stream)
+            self.stream = stream
+
+
+class Gpu:
+    """Loads and launches kernels. Any thread may call it, and no call waits for a kernel."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        call(driver.cuInit, 0)
+        handle = call(driver.cuDeviceGet, device.index or 0)
+        names = driver.CUdevice_attribute
+        major, minor, multiprocessors = (
+            call(driver.cuDeviceGetAttribute, name, handle)
+            for name in (
+                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                names.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            )
+        )
+        self.architecture = f"sm_{major}{minor}"
+        self.multiprocessors: int = multiprocessors
+        self._context = call(driver.cuDevicePrimaryCtxRetain, handle)
+
+    def load(self, program: Program) -> Library:
+        """Compile a program, or find it on disk, and load it for the life of the process."""
+        cubin = build(program.text, self.architecture)
+        with self._current():
+            library = call(driver.cuLibraryLoadData, cubin, [], [], 0, [], [], 0)
+            return {
+                kernel.name: call(driver.cuLibraryGetKernel, library, kernel.name.encode())
+                for kernel in program.kernels
+            }
+
+    def upload(self, **arrays: NDArray[Any]) -> Upload:
+        """Send contiguous arrays in one copy, which torch's pinned allocator sees to its end."""
+        offsets, size = {}, 0
+        for name, array in arrays.items():
+            offsets[name] = size
+            size += array.nbytes + -array.nbytes % _UPLOAD_ALIGNMENT_BYTES
+        pinned = self._pinned(size)
+        host = pinned.numpy()
+        for name, array in arrays.items():
+            host[offsets[name] : offsets[name] + array.nbytes] = array.ravel().view(np.uint8)
+        buffer = pinned.to(self.device, non_blocking=True)
+        addresses = {name: buffer.data_ptr() + offset for name, offset in offsets.items()}
+        return Upload(addresses, buffer, self._stream())
+
+    def launch(
+        self, library: Library, grids: Mapping[Kernel, int], arguments: Structure, upload: Upload
+    ) -> None:
+        """Queue kernels in order, each on so many thread blocks. `arguments` refer to `upload`."""
+        stream = self._stream()
+        upload.use_on(stream)
+        with self._current():
+            for kernel, thread_blocks in grids.items():
+                if thread_blocks:
+                    call(
+                        driver.cuLaunchKernel,
+                        library[kernel.name],
+                        *(thread_blocks, 1, 1),
+                        *(kernel.threads, 1, 1),
+                        0,  # All shared memory is static.
+                        stream.cuda_stream,
+                        ((arguments,), (None,)),  # A struct is its own type.
+                        0,
+                    )
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        # A new thread has no context, and any other may have that of another device. It gets its
+        # own back, because that is what torch takes for the thread's current device.
+        call(driver.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            call(driver.cuCtxPopCurrent)
+
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def _pinned(self, size_bytes: int) -> torch.Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+@functools.cache
+def open_gpu(device: torch.device) -> Gpu:
+    return Gpu(device)

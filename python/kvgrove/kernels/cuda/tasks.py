@@ -1,0 +1,124 @@
+"""Cuts a step's attention into tasks: some tokens against a range of one row's positions.
+
+1. A prefill, and a prefix that several rows share, go to the tiled kernel, `TILE` tokens a task.
+2. What is left to each row of one token, after any shared prefix, goes to the decode kernel.
+3. Tasks that are too few to fill the GPU are split along the context.
+
+Each task that covers a token yields one *part* of its result. Tokens with several are merged.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.kernels.cuda.programs import TILE, Task
+from kvgrove.kernels.interface import Rows
+
+MIN_SPLIT_POSITIONS = 2 * TILE
+_MAX_SPLITS = 128  # One thread merges them in turn.
+
+# How many pairs of a token and a KV head keep one multiprocessor busy.
+_DECODE_LOAD = 8
+_TILED_LOAD = 32
+
+_TASK = np.dtype(Task)
+_Tasks = NDArray[np.void]
+_Integers = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    decode_tasks: _Tasks
+    tiled_tasks: _Tasks
+    merged_tokens: NDArray[np.int32]
+    part_starts: NDArray[np.int32]
+    """`[tokens + 1]`: where each token's parts begin. Only `merged_tokens` have any."""
+
+
+def schedule(rows: Rows, multiprocessors_per_head: float) -> Schedule:
+    starts, lengths = rows.query_starts, rows.seq_lens
+    counts = np.diff(starts)
+    covered = np.zeros(starts[-1], np.int32)  # Per token: the positions that have their tasks,
+    parts = np.zeros(starts[-1], np.int32)  # and how many tasks these are.
+
+    tiled = _tiled_spans(rows, counts)
+    if len(tiled):
+        span, index = _expand(tiled["num_tokens"])
+        tokens = tiled["first_token"][span] + index
+        covered[tokens] = tiled["end"][span]
+        tiled, splits = _split_context(tiled, _TILED_LOAD * multiprocessors_per_head)
+        parts[tokens] = splits[span]
+
+    row = np.flatnonzero(counts == 1)
+    tokens, ends = starts[row], lengths[row]
+    decode = _tasks(row, first_token=tokens, num_tokens=1, position=ends - 1, end=ends)
+    decode["begin"], decode["part"] = covered[tokens], parts[tokens]
+    decode, splits = _split_context(decode, _DECODE_LOAD * multiprocessors_per_head)
+    parts[tokens] += splits
+
+    parts[parts == 1] = 0
+    part_starts = np.zeros(len(parts) + 1, np.int32)
+    np.cumsum(parts, out=part_starts[1:])
+    return Schedule(decode, tiled, np.flatnonzero(parts).astype(np.int32), part_starts)
+
+
+def _tiled_spans(rows: Rows, counts: _Integers) -> _Tasks:
+    """Return the prefills and shared prefixes, each cut into runs of at most `TILE` tokens."""
+    prefill = np.flatnonzero(counts > 1)
+    first_row, num_rows, common = rows.shared_prefixes.T
+    row = np.concatenate([prefill, first_row])
+    sizes = np.concatenate([counts[prefill], num_rows])
+    ends = np.concatenate([rows.seq_lens[prefill], common])
+    # Queries that stand at the end of a shared prefix see all of it.
+    positions = np.concatenate([rows.seq_lens[prefill] - counts[prefill], common])
+
+    whole, index = _expand(_ceil_div(sizes, TILE))
+    skipped = index * TILE
+    num_tokens = np.minimum(sizes[whole] - skipped, TILE)
+    position = positions[whole] + skipped
+    return _tasks(
+        row[whole],
+        first_token=rows.query_starts[row[whole]] + skipped,
+        num_tokens=num_tokens,
+        position=position,
+        end=np.minimum(ends[whole], position + num_tokens),
+    )
+
+
+def _split_context(spans: _Tasks, wanted_tokens: float) -> tuple[_Tasks, _Integers]:
+    """Split spans into tasks of like length, with about `wanted_tokens` tokens in all.
+
+    Return the tasks, and how many each span has become.
+    """
+    lengths = (spans["end"] - spans["begin"]).astype(np.int64)
+    target = max(MIN_SPLIT_POSITIONS, int(lengths @ spans["num_tokens"] / wanted_tokens))
+    splits = np.minimum(_ceil_div(lengths, target), _MAX_SPLITS)
+    step = _ceil_div(lengths, splits * TILE) * TILE
+    splits = _ceil_div(lengths, step)
+
+    span, index = _expand(splits)
+    tasks = spans[span]
+    tasks["begin"] += index * step[span]
+    tasks["end"] = np.minimum(tasks["end"], tasks["begin"] + step[span])
+    tasks["part"] += index
+    return tasks, splits
+
+
+def _tasks(row: _Integers, **fields: _Integers | int) -> _Tasks:
+    tasks = np.zeros(len(row), _TASK)
+    tasks["row"] = row
+    for name, values in fields.items():
+        tasks[name] = values
+    return tasks
+
+
+def _expand(counts: _Integers) -> tuple[_Integers, _Integers]:
+    """Return all pairs `(i, j)` with `j < counts[i]`, as two arrays."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+
+
+def _ceil_div(a: _Integers, b: _Integers | int) -> _Integers:
+    return -(-a // b)

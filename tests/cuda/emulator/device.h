@@ -1,0 +1,40 @@
+// The CUDA language, as far as the kernels use it, for g++. driver.cpp runs the threads.
+
+#pragma once
+
+#define __device__
+#define __global__
+#define __launch_bounds__(threads)
+#define __shared__ static
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct Index { unsigned x; };
+
+// What the driver finds under the name `entry_KERNEL`.
+struct Entry {
+  void (*run)(const void* arguments);
+  unsigned threads;
+  char* shared_begin;
+  char* shared_end;
+};
+
+extern "C" {
+extern Index threadIdx, blockIdx;
+void emulate_barrier(int line);
+float emulate_shuffle(unsigned mask, float value, int partner_bits, int line);
+float exp2f(float) noexcept;
+float tanhf(float) noexcept;
+float fmaxf(float, float) noexcept;
+
+// The linker's marks around a program's static variables, which are its shared memory.
+__attribute__((visibility("hidden"))) extern char __bss_start[], _end[];
+}
+
+#define __syncthreads() emulate_barrier(__LINE__)
+#define __shfl_xor_sync(mask, value, bits) emulate_shuffle(mask, value, bits, __LINE__)
+
+template <typename T>
+T min(T a, T b) { return a < b ? a : b; }
+
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }

@@ -1,0 +1,226 @@
+// A libcuda.so.1 for cuda-python to call, which runs kernels on the CPU.
+//
+// Its "machine code" is the path of a shared library that g++ built from the .cu files. Thread
+// blocks run one by one, and each of their threads is a fiber. A warp runs from shuffle to shuffle
+// until it reaches a barrier, and only then does the next warp start, so a missing barrier tends to
+// give a wrong answer. Threads that disagree on a shuffle or a barrier stop the process. Shared
+// memory starts as NaN.
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "device.h"
+
+Index threadIdx, blockIdx;
+
+namespace {
+
+// ---- Threads
+
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
+
+// Where a thread has stopped.
+struct Stop {
+  enum { SHUFFLE, BARRIER, EXIT } kind;
+  int line;
+  bool operator==(const Stop&) const = default;
+};
+
+// The builtins switch stacks without the system calls of swapcontext. Functions that switch are
+// `noipa`, or their callers would count on registers that another fiber has used.
+using Registers = void* [5];
+
+struct Fiber {
+  Registers registers;
+  bool started;
+  Stop stop;
+  float posted;
+};
+
+Fiber fibers[MAX_THREADS];
+Registers scheduler;
+float exchanged[WARP];
+const Entry* kernel;
+const void* kernel_arguments;
+
+[[noreturn]] void fail(const char* what, Stop stop) {
+  std::fprintf(stderr, "emulator: %s, line %d, thread block %u\n", what, stop.line, blockIdx.x);
+  std::_Exit(1);
+}
+
+[[gnu::noipa]] void jump(Registers to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noipa]] void suspend(Stop stop) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.stop = stop;
+  if (!__builtin_setjmp(fiber.registers)) jump(scheduler);
+}
+
+void run_fiber() {
+  for (;;) {
+    kernel->run(kernel_arguments);
+    suspend({Stop::EXIT, 0});
+  }
+}
+
+[[gnu::noipa]] void start_fiber() {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = std::malloc(STACK_BYTES), .ss_size = STACK_BYTES};
+  makecontext(&context, run_fiber, 0);
+  setcontext(&context);
+}
+
+[[gnu::noipa]] void resume(unsigned thread) {
+  threadIdx.x = thread;
+  if (__builtin_setjmp(scheduler)) return;
+  if (fibers[thread].started) jump(fibers[thread].registers);
+  fibers[thread].started = true;
+  start_fiber();
+}
+
+// Warps and lanes take turns forwards in even thread blocks, and backwards in odd ones.
+unsigned in_turn(unsigned i, unsigned count) { return blockIdx.x % 2 ? count - 1 - i : i; }
+
+Stop run_warp(unsigned warp) {
+  const Fiber* lanes = fibers + warp * WARP;
+  do {
+    for (unsigned i = 0; i < WARP; ++i) resume(warp * WARP + in_turn(i, WARP));
+    for (unsigned i = 0; i < WARP; ++i) {
+      if (lanes[i].stop != lanes[0].stop) fail("the lanes of a warp diverge", lanes[i].stop);
+      exchanged[i] = lanes[i].posted;
+    }
+  } while (lanes[0].stop.kind == Stop::SHUFFLE);
+  return lanes[0].stop;
+}
+
+void run_block() {
+  // Not memset, which would object to the red zones between the variables.
+  for (volatile char* byte = kernel->shared_begin; byte < kernel->shared_end; ++byte) *byte = -1;
+  const unsigned warps = kernel->threads / WARP;
+  Stop stop;
+  do {
+    stop = run_warp(in_turn(0, warps));
+    for (unsigned i = 1; i < warps; ++i)
+      if (run_warp(in_turn(i, warps)) != stop) fail("warps disagree on a barrier", stop);
+  } while (stop.kind == Stop::BARRIER);
+}
+
+// ---- The driver
+
+char primary_context;
+thread_local std::vector<CUcontext> contexts;
+thread_local CUstream last_stream;
+std::mutex device;
+
+CUresult init(unsigned) { return CUDA_SUCCESS; }
+
+CUresult get_device(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult get_attribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; return CUDA_SUCCESS;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult retain_context(CUcontext* context, CUdevice) {
+  *context = reinterpret_cast<CUcontext>(&primary_context);
+  return CUDA_SUCCESS;
+}
+
+CUresult push_context(CUcontext context) {
+  if (context != reinterpret_cast<CUcontext>(&primary_context)) return CUDA_ERROR_INVALID_CONTEXT;
+  contexts.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult pop_context(CUcontext* context) {
+  if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = contexts.back();
+  contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult load_library(CUlibrary* library, const void* path, CUjit_option*, void**, unsigned,
+                      CUlibraryOption*, void**, unsigned) {
+  *library = static_cast<CUlibrary>(dlopen(static_cast<const char*>(path), RTLD_NOW));
+  return *library ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult get_kernel(CUkernel* entry, CUlibrary library, const char* name) {
+  *entry = static_cast<CUkernel>(dlsym(library, (std::string("entry_") + name).c_str()));
+  return *entry ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult launch(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                CUstream stream, void** arguments, void** extra) {
+  const auto* entry = reinterpret_cast<const Entry*>(function);
+  if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (grid_x == 0 || grid_x >> 31 || block_x != entry->threads || block_x > MAX_THREADS || extra)
+    return CUDA_ERROR_INVALID_VALUE;
+  if (grid_y * grid_z * block_y * block_z != 1 || block_x % WARP || shared_bytes)
+    return CUDA_ERROR_NOT_SUPPORTED;
+  last_stream = stream;
+  const std::lock_guard lock(device);
+  kernel = entry;
+  kernel_arguments = arguments[0];
+  for (blockIdx.x = 0; blockIdx.x < grid_x; ++blockIdx.x) run_block();
+  return CUDA_SUCCESS;
+}
+
+// The function pointer types of cuda.h hold each of these to the real driver's signature.
+#define PROVIDE(name, function) \
+  if (!std::strcmp(symbol, #name)) return reinterpret_cast<void*>(decltype(&name){function})
+
+void* find(const char* symbol) {
+  PROVIDE(cuInit, init);
+  PROVIDE(cuDeviceGet, get_device);
+  PROVIDE(cuDeviceGetAttribute, get_attribute);
+  PROVIDE(cuDevicePrimaryCtxRetain, retain_context);
+  PROVIDE(cuCtxPushCurrent, push_context);
+  PROVIDE(cuCtxPopCurrent, pop_context);
+  PROVIDE(cuLibraryLoadData, load_library);
+  PROVIDE(cuLibraryGetKernel, get_kernel);
+  PROVIDE(cuLaunchKernel, launch);
+  return nullptr;
+}
+
+}  // namespace
+
+extern "C" {
+
+CUresult cuGetProcAddress_v2(const char* symbol, void** function, int, cuuint64_t,
+                             CUdriverProcAddressQueryResult*) {
+  *function = find(symbol);
+  return CUDA_SUCCESS;
+}
+
+void emulate_barrier(int line) { suspend({Stop::BARRIER, line}); }
+
+float emulate_shuffle(unsigned mask, float value, int partner_bits, int line) {
+  const Stop stop = {Stop::SHUFFLE, line};
+  if (mask != 0xffffffff || unsigned(partner_bits) >= WARP) fail("not a whole warp's shuffle", stop);
+  fibers[threadIdx.x].posted = value;
+  suspend(stop);
+  return exchanged[threadIdx.x % WARP ^ partner_bits];
+}
+
+// For the tests: what the calling thread has left behind.
+CUstream emulator_last_stream() { return last_stream; }
+int emulator_context_depth() { return contexts.size(); }
+}

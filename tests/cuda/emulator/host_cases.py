@@ -1,0 +1,83 @@
+"""The launcher and the self-check, as the emulated driver sees them. test_emulator.py runs this."""
+
+import ctypes
+from unittest import mock
+
+import pytest
+import torch
+
+from kvgrove.errors import DeviceError
+from kvgrove.kernels.cuda.backend import CudaKernels
+from kvgrove.kernels.cuda.gpu import Gpu
+from kvgrove.kernels.cuda.programs import PAGES, WRITE_SLOTS, WriteArguments
+from tests.cuda.emulator.plugin import Stream
+from tests.kernels.scenes import Scene, Shape, check
+
+CPU = torch.device("cpu")
+
+
+def test_the_device_is_read_from_the_driver(emulated_gpu):
+    assert (emulated_gpu.architecture, emulated_gpu.multiprocessors) == ("sm_90", 132)
+    with pytest.raises(DeviceError, match="cuDeviceGet failed with CUDA_ERROR_INVALID_DEVICE"):
+        Gpu(torch.device("cuda", 7))
+
+
+def test_a_step_uploads_once_and_follows_the_current_stream(
+    emulated_gpu, emulated_driver, monkeypatch
+):
+    scene = Scene().sequence(200).sequence(9, 4).beams(1, [2, 2])
+    check(CudaKernels, CPU, scene)
+    layer, uploads = scene.layer(Shape(), torch.float32, CPU), []
+    upload = emulated_gpu.upload
+
+    def spy(**arrays):
+        uploads.append(upload(**arrays))
+        return uploads[-1]
+
+    monkeypatch.setattr(emulated_gpu, "upload", spy)
+    emulated_driver.emulator_last_stream.restype = ctypes.c_size_t
+    first, second = Stream(0x7F00_0000_1000), Stream(0x7F00_0000_2000)
+
+    monkeypatch.setattr(emulated_gpu.streams, "current", first)
+    step = CudaKernels([layer.pages]).plan(scene.rows())
+    step.write(0, layer.k, layer.v)
+    assert emulated_driver.emulator_last_stream() == first.cuda_stream
+
+    monkeypatch.setattr(emulated_gpu.streams, "current", second)
+    for _ in range(2):
+        layer.assert_attention(step.attend(0, layer.q, 0.25, None), 0.25)
+    assert emulated_driver.emulator_last_stream() == second.cuda_stream
+    assert (first.waited_for, second.waited_for) == ([], [first])
+    assert [sent.buffer.streams for sent in uploads] == [[second]]
+    assert emulated_driver.emulator_context_depth() == 0
+
+
+def test_a_refused_launch_raises_and_restores_the_context(emulated_gpu, emulated_driver):
+    library, upload = emulated_gpu.load(PAGES), emulated_gpu.upload()
+    with pytest.raises(DeviceError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"):
+        emulated_gpu.launch(library, {WRITE_SLOTS: 2**31}, WriteArguments(), upload)
+    assert emulated_driver.emulator_context_depth() == 0
+
+
+def test_a_shape_is_loaded_and_checked_once(emulated_gpu):
+    check(CudaKernels, CPU, Scene().sequence(3))
+    with mock.patch.object(emulated_gpu, "load") as load:
+        check(CudaKernels, CPU, Scene().sequence(5, 2))
+    load.assert_not_called()
+
+
+FAULTS = {
+    "copy": ("pages.cu", "values + offset * layer.value_bytes", "values"),
+    "causal mask": ("tiled.cu", ">= num_seen", "> num_seen"),
+    "NaN": ("tiled.cu", "min(TILE, end - begin)", "min(TILE, end - begin + 1)"),
+    "barrier": ("tiled.cu", "__syncthreads();  // Q and K", "//"),
+    "indirection": ("decode.cu", "position >= beam_start", "position > beam_start"),
+    "merge": ("merge.cu", "part < end", "part < end - 1"),
+    "softcap": ("attention.cuh", "args.softcap != 0", "args.softcap < 0"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_self_check_refuses_a_wrong_kernel(plant, fault):
+    with pytest.raises(DeviceError, match="failed their self-check"):
+        check(plant(*FAULTS[fault]), CPU, Scene().sequence(1), dtype=torch.bfloat16)

@@ -1,0 +1,101 @@
+"""A pytest plugin under which `CudaKernels` runs on CPU tensors, through the emulated driver.
+
+Only three things are replaced: NVRTC by g++, torch's streams, and pinned memory. The process needs
+`sanitized_environment`, so tests/cuda/test_emulator.py starts it.
+"""
+
+import dataclasses
+import itertools
+import os
+import shutil
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from kvgrove.kernels.cuda import backend, compiler, gpu
+from tests.cuda.emulator import toolchain
+
+
+@dataclasses.dataclass
+class Stream:
+    cuda_stream: int
+    waited_for: list = dataclasses.field(default_factory=list)
+
+    def wait_stream(self, other):
+        self.waited_for.append(other)
+
+
+class Streams(threading.local):
+    current = Stream(0)
+
+
+class EmulatedGpu(gpu.Gpu):
+    _numbers = itertools.count()
+
+    def __init__(self, folder, sources=compiler.SOURCES):
+        super().__init__(torch.device("cpu"))
+        self.streams = Streams()
+        self._folder, self._sources = folder, sources
+
+    def load(self, program):
+        path = self._folder / f"program{next(self._numbers)}.so"
+        toolchain.build_program(program, path, self._sources)
+        with mock.patch.object(gpu, "build", return_value=os.fsencode(path)):
+            return super().load(program)
+
+    def upload(self, **arrays):
+        """Give each packed array an allocation of its own, so that reading past it is caught."""
+        upload = super().upload(**arrays)
+        pieces = []
+        for name, array in arrays.items():
+            start = upload.addresses[name] - upload.buffer.data_ptr()
+            assert start % array.dtype.alignment == 0
+            pieces.append(upload.buffer[start : start + array.nbytes].clone())
+            upload.addresses[name] = pieces[-1].data_ptr()
+        upload.buffer = Buffer(pieces)
+        return upload
+
+    def _stream(self):
+        return self.streams.current
+
+    def _pinned(self, size_bytes):
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
+
+
+@dataclasses.dataclass
+class Buffer:
+    pieces: list
+    streams: list = dataclasses.field(default_factory=list)
+
+    def record_stream(self, stream):
+        self.streams.append(stream)
+
+
+@pytest.fixture(scope="session")
+def emulated_driver(tmp_path_factory):
+    return toolchain.load_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def emulated_gpu(emulated_driver, tmp_path_factory):
+    emulated = EmulatedGpu(tmp_path_factory.mktemp("programs"))
+    with mock.patch.object(backend, "open_gpu", return_value=emulated):
+        yield emulated
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    """Return `CudaKernels` on a new GPU, whose sources have one piece of text replaced."""
+
+    def plant(file, old, new):
+        sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
+        text = (sources / file).read_text()
+        assert text.count(old) == 1
+        (sources / file).write_text(text.replace(old, new))
+        faulty = EmulatedGpu(tmp_path, sources)
+        monkeypatch.setattr(backend, "open_gpu", lambda _: faulty)
+        return backend.CudaKernels
+
+    return plant

@@ -1,0 +1,62 @@
+"""Builds the emulated driver, and programs for it, with g++."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+from kvgrove.kernels.cuda import compiler
+from kvgrove.kernels.cuda.bindings import find_nvidia_header_directory
+from tests.cuda.layouts import layout_assertions
+
+HERE = Path(__file__).parent
+
+# A GPU faults on a misaligned load, and a 32-bit offset that overflows reads the wrong block.
+_SANITIZERS = "-fsanitize=address,alignment,bounds,signed-integer-overflow"
+
+
+def sanitized_environment():
+    """The environment in which a Python process can load the programs."""
+    # AddressSanitizer must come first, and must find the C++ runtime to let torch throw.
+    runtimes = [_gxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
+    return os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def load_driver(folder):
+    """Put the emulator where cuda-python looks first: among the libraries already loaded."""
+    path = folder / "libcuda.so.1"
+    _gxx(
+        *("-std=c++20", "-O2", "-fcf-protection=none", "-shared", "-fPIC", "-o", path),
+        *("-isystem", find_nvidia_header_directory("cudart"), "-Wl,-soname,libcuda.so.1"),
+        HERE / "driver.cpp",
+    )
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+
+
+def build_program(program, path, sources=compiler.SOURCES):
+    entries = [
+        f'extern "C" const Entry entry_{kernel.name} = {{[](const void* arguments) {{'
+        f"  {kernel.name}(*static_cast<const {kernel.arguments.__name__}*>(arguments));"
+        f"}}, {kernel.threads}, __bss_start, _end}};\n"
+        for kernel in program.kernels
+    ]
+    _gxx(
+        *("-std=c++17", "-Og", _SANITIZERS, "-fno-sanitize-recover", "-fno-strict-aliasing"),
+        *("-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"),
+        *("-shared", "-fPIC", "-nostartfiles", "-fvisibility-inlines-hidden", "-o", path),
+        *("-I", sources, "-I", HERE, "-include", "device.h", "-x", "c++", "-"),
+        text=program.text + layout_assertions(program) + "".join(entries),
+    )
+
+
+def _gxx(*arguments, text=""):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    result = subprocess.run(
+        ["g++", *arguments], input=text, capture_output=True, text=True, env=environment
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

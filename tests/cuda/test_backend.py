@@ -1,0 +1,114 @@
+"""What only the CUDA back end can get wrong. These run on a GPU, and in the emulator."""
+
+import dataclasses
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from tests.kernels.conftest import uses_cuda
+from tests.kernels.scenes import Scene, Shape, check
+
+
+@pytest.fixture
+def kernels(device, pytestconfig):
+    if not uses_cuda(device, pytestconfig):
+        pytest.skip("needs --device cuda; test_emulator.py runs it without a GPU")
+    from kvgrove.kernels.cuda.backend import CudaKernels
+
+    return CudaKernels
+
+
+@pytest.fixture
+def real_gpu(device):
+    if device.type != "cuda":
+        pytest.skip("needs torch's own streams")
+
+
+def test_a_prefill_split_among_its_own_tokens(kernels, device):
+    """Some queries see nothing of the last part."""
+    check(kernels, device, Scene().sequence(150, 40).sequence(300, 130))
+
+
+def test_more_rows_share_a_prefix_than_fit_a_tile(kernels, device):
+    check(kernels, device, Scene().forks(9, [1, 140, 3] * 23))
+
+
+def test_the_most_splits(kernels, device):
+    check(kernels, device, Scene().sequence(17_000), Shape(2, 1))
+
+
+def test_several_slabs_of_several_tiles(kernels, device):
+    scene = Scene().sequence(200, 40).sequence(200)
+    check(kernels, device, scene, Shape(3, 1, 136, 72), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(8, 3), (3, 8)])
+def test_one_width_misaligns_the_other(kernels, device, key_dim, value_dim):
+    scene = Scene(1).sequence(9, 4).sequence(6)
+    check(kernels, device, scene, Shape(1, 1, key_dim, value_dim), torch.float16)
+
+
+def test_offsets_past_32_bits(kernels, device):
+    """The scene lies at the end of a pool of over 2^31 elements. The rest is never touched."""
+    scene = Scene().sequence(21, 5).forks(1, [2, 3])
+    layer, rows = scene.layer(Shape(), torch.float16, device), scene.rows()
+    block_size = layer.pages.data.shape[1]
+    skipped = 2**31 // block_size
+    size = (skipped + scene.num_blocks) * block_size
+    if device.type == "cuda":
+        data = torch.empty(size, dtype=torch.float16, device=device)
+    else:
+        data = torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=torch.float16)
+    pages = dataclasses.replace(layer.pages, data=data.view(-1, block_size))
+    pages.data[: scene.num_blocks] = layer.pages.data
+
+    backend, blocks = kernels([pages]), np.arange(scene.num_blocks)
+    backend.copy_blocks(np.stack([blocks, blocks + skipped], axis=1))
+    far_slots = rows.slots + skipped * scene.tokens_per_block
+    step = backend.plan(
+        dataclasses.replace(rows, block_table=rows.block_table + skipped, slots=far_slots)
+    )
+    step.write(0, layer.k, layer.v)
+    layer.assert_attention(step.attend(0, layer.q, 0.25, None), 0.25)
+    backend.copy_slots(np.array([[far_slots[0], 0]]))
+    assert torch.equal(pages.views()[1][0, 0], layer.v[0])
+
+
+def test_new_threads_run_steps_at_once(kernels, device):
+    scenes = [Scene(seed=seed).sequence(140).sequence(9, 9) for seed in range(4)]
+    with ThreadPoolExecutor(len(scenes)) as threads:
+        list(threads.map(lambda scene: check(kernels, device, scene), scenes))
+
+
+def test_a_first_use_ignores_and_keeps_torchs_global_state(kernels, device):
+    scene = Scene().sequence(5, 2)
+    layer = scene.layer(Shape(1, 1, 12, 12), torch.float32, device)
+    state = torch.get_rng_state()
+    with torch.device("meta"), torch.autocast(device.type), torch.inference_mode():
+        step = kernels([layer.pages]).plan(scene.rows())
+        step.write(0, layer.k, layer.v)
+        out = step.attend(0, layer.q, 0.25, None)
+    layer.assert_attention(out, 0.25)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_on_a_side_stream_never_waits_for_the_device(kernels, device, real_gpu):
+    scene = Scene().sequence(300).sequence(40, 20).beams(2, [3, 3])
+    check(kernels, device, scene)  # The first use does wait.
+    layer = scene.layer(Shape(), torch.float32, device)
+    backend, side = kernels([layer.pages]), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step = backend.plan(scene.rows())
+        with torch.cuda.stream(side):
+            step.write(0, layer.k, layer.v)
+            out = step.attend(0, layer.q, 0.25, None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    side.synchronize()
+    layer.assert_attention(out, 0.25)

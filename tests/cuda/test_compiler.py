@@ -1,0 +1,118 @@
+"""NVRTC builds every kernel, and the disk cache can only save time."""
+
+import re
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("cuda.bindings")
+
+from kvgrove.errors import DeviceError
+from kvgrove.kernels.cuda import compiler
+from kvgrove.kernels.cuda.programs import PAGES, Shape
+
+pytestmark = pytest.mark.toolchain
+
+ELF = b"\x7fELF"
+COMMON = {
+    "pages": PAGES,
+    "bf16-64x3": Shape(torch.bfloat16, 64, 64, 16, 3).program(),
+    "bf16-128x4": Shape(torch.bfloat16, 128, 128, 16, 4).program(),
+    "fp16-128x8": Shape(torch.float16, 128, 128, 16, 8).program(),
+    "bf16-256x2": Shape(torch.bfloat16, 256, 256, 16, 2).program(),
+    "fp32-64x1": Shape(torch.float32, 64, 64, 16, 1).program(),
+}
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("name", COMMON)
+def test_common_shapes_compile_and_stay_in_registers(name, architecture):
+    program = COMMON[name]
+    options = [*compiler.options_for(architecture), "--ptxas-options=-v", "--no-cache"]
+    cubin, log = compiler.run_nvrtc(program.text, options)
+    assert cubin.startswith(ELF)
+    assert "warning" not in log
+    report = re.findall(r"for (\w+)\n.* (\d+) bytes stack frame, (\d+) bytes spill stores", log)
+    assert sorted(report) == sorted((kernel.name, "0", "0") for kernel in program.kernels)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(torch.float32, 256, 256, 1024, 8),  # The most shared memory and registers.
+        Shape(torch.float16, 255, 3, 1, 11),
+        Shape(torch.bfloat16, 1, 1, 1, 1),
+    ],
+    ids=str,
+)
+def test_extreme_shapes_compile(shape):
+    cubin, log = compiler.run_nvrtc(shape.program().text, compiler.options_for("sm_90"))
+    assert cubin.startswith(ELF)
+    assert log == ""
+
+
+def test_a_failure_carries_the_compilers_message():
+    with pytest.raises(DeviceError, match=r"(?s)do not compile.*architecture"):
+        compiler.run_nvrtc(PAGES.text, compiler.options_for("sm_12"))
+
+
+def test_missing_headers_say_what_to_install(monkeypatch):
+    monkeypatch.setattr(compiler, "find_nvidia_header_directory", lambda _: None)
+    with pytest.raises(DeviceError, match="pip install"):
+        compiler.build(PAGES.text, "sm_90")
+
+
+def test_missing_cuda_python_says_what_to_install():
+    script = "import sys; sys.modules['cuda'] = None; import kvgrove.kernels.cuda.backend"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert re.search(r"DeviceError: .*pip install 'kvgrove\[cuda\]'", result.stderr)
+
+
+class TestCache:
+    TEXT = 'extern "C" __global__ void nothing() {}'
+
+    @pytest.fixture(autouse=True)
+    def folder(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        return tmp_path / "kvgrove" / "cuda"
+
+    @pytest.fixture
+    def nvrtc(self):
+        with mock.patch.object(compiler, "run_nvrtc", wraps=compiler.run_nvrtc) as spy:
+            yield spy
+
+    def test_a_program_is_compiled_once(self, nvrtc, folder):
+        assert compiler.build(self.TEXT, "sm_90") == compiler.build(self.TEXT, "sm_90")
+        assert nvrtc.call_count == len(list(folder.iterdir())) == 1
+
+    def test_whatever_decides_the_code_is_in_the_key(self, nvrtc, tmp_path, monkeypatch):
+        compiler.build(self.TEXT, "sm_90")
+        compiler.build(self.TEXT, "sm_80")
+        compiler.build(self.TEXT + "\n", "sm_90")
+        sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
+        (sources / "attention.cuh").write_text("")
+        monkeypatch.setattr(compiler, "SOURCES", sources)
+        compiler.build(self.TEXT, "sm_90")
+        monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", lambda: (0, 99, 0))
+        compiler.build(self.TEXT, "sm_90")
+        assert nvrtc.call_count == 5
+
+    @pytest.mark.parametrize(
+        "damage",
+        [lambda _: b"", lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])],
+        ids=["empty", "cut", "flipped"],
+    )
+    def test_a_damaged_file_is_replaced(self, nvrtc, folder, damage):
+        cubin = compiler.build(self.TEXT, "sm_90")
+        (path,) = folder.iterdir()
+        path.write_bytes(damage(path.read_bytes()))
+        assert compiler.build(self.TEXT, "sm_90") == compiler.build(self.TEXT, "sm_90") == cubin
+        assert nvrtc.call_count == 2
+
+    def test_an_unwritable_cache_is_done_without(self, folder):
+        folder.parent.write_text("a file where the folder should be")
+        assert compiler.build(self.TEXT, "sm_90").startswith(ELF)

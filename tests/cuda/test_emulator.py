@@ -1,0 +1,65 @@
+"""Runs the .cu sources on the CPU under AddressSanitizer, in a process of their own."""
+
+import ctypes
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from kvgrove.kernels.cuda import programs
+from tests.cuda.emulator import toolchain
+
+pytestmark = pytest.mark.toolchain
+
+
+def emulate(pytestconfig, tmp_path, *tests):
+    options = ["-q", "--capture=sys", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'run'}"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "tests.cuda.emulator.plugin", *options, *tests],
+        cwd=pytestconfig.rootpath,
+        env=toolchain.sanitized_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    return result.returncode, result.stdout
+
+
+def test_the_kernel_suites_pass(pytestconfig, tmp_path):
+    status, output = emulate(
+        pytestconfig,
+        tmp_path,
+        "tests/kernels/test_attention.py",
+        "tests/kernels/test_copies.py",
+        "tests/cuda/test_backend.py",
+        "tests/cuda/emulator/host_cases.py",
+    )
+    assert status == 0, output
+    assert list(tmp_path.glob("run/programs*/*.so")), "the suites ran on another back end"
+
+
+def test_a_read_out_of_bounds_is_caught(pytestconfig, tmp_path):
+    status, output = emulate(pytestconfig, tmp_path, "tests/cuda/emulator/overrun_case.py")
+    assert status != 0
+    assert "AddressSanitizer: heap-buffer-overflow" in output
+    assert "attend_decode" in output
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"num_layers": ctypes.c_float}, r"decltype\(CopyArguments::num_layers\), float"),
+        ({"pairs": ctypes.c_longlong}, r"decltype\(CopyArguments::pairs\), long long"),
+        ({"layers": None}, r"offsetof\(CopyArguments, pairs\)"),
+        ({"num_layers": None}, r"sizeof\(CopyArguments\)"),
+    ],
+)
+def test_arguments_are_checked_against_the_kernels(tmp_path, fields, complaint):
+    changed = [item for item in (dict(programs.CopyArguments._fields_) | fields).items() if item[1]]
+    arguments = type("CopyArguments", (ctypes.Structure,), {"_fields_": changed})
+    kernel = dataclasses.replace(programs.COPY_SLOTS, arguments=arguments)
+    with pytest.raises(AssertionError, match=f"static assertion failed: .*{complaint}"):
+        toolchain.build_program(programs.Program(programs.PAGES.text, (kernel,)), tmp_path / "a.so")
