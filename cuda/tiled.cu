@@ -18,6 +18,7 @@ namespace tiled {
 constexpr int CELL = 4;
 constexpr int SIDE = TILE / CELL;
 constexpr int VALUE_SLABS = ceil_div(VALUE_DIM, TILE);
+constexpr int RESIDENT_BLOCKS = VALUE_SLABS <= 2 ? 2 : 1;  // As many as can keep their registers.
 static_assert(SIDE * SIDE == TILED_THREADS && WARP % SIDE == 0, "the threads form a square");
 
 // Four floats of padding put the same column of neighbouring rows in different banks.
@@ -122,7 +123,7 @@ struct Results {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(TILED_THREADS)
+extern "C" __global__ void __launch_bounds__(TILED_THREADS, RESIDENT_BLOCKS)
     attend_tiled(const AttentionArguments args) {
   __shared__ Tile left, right;  // Q and K, then weights and V.
   __shared__ long long query_offsets[TILE], key_offsets[TILE], value_offsets[TILE];

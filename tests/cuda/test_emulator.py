@@ -16,9 +16,11 @@ pytestmark = pytest.mark.toolchain
 
 
 def emulate(pytestconfig, tmp_path, *tests):
-    options = ["-q", "--capture=sys", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'run'}"]
+    plugins = ["-p", "tests.cuda.emulator.plugin", "-p", "no:cacheprovider", "-p", "no:asyncio"]
+    # The sanitizers write to the file descriptor as the process dies, so it must not be captured.
+    options = ["-q", "--capture=sys", f"--basetemp={tmp_path / 'run'}"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "tests.cuda.emulator.plugin", *options, *tests],
+        [sys.executable, "-m", "pytest", *plugins, *options, *tests],
         cwd=pytestconfig.rootpath,
         env=toolchain.sanitized_environment(),
         stdout=subprocess.PIPE,

@@ -4,7 +4,7 @@
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };

@@ -33,6 +33,7 @@ class Streams(threading.local):
 
 class EmulatedGpu(gpu.Gpu):
     _numbers = itertools.count()
+    _patching = threading.Lock()
 
     def __init__(self, folder, sources=compiler.SOURCES):
         super().__init__(torch.device("cpu"))
@@ -42,7 +43,7 @@ class EmulatedGpu(gpu.Gpu):
     def load(self, program):
         path = self._folder / f"program{next(self._numbers)}.so"
         toolchain.build_program(program, path, self._sources)
-        with mock.patch.object(gpu, "build", return_value=os.fsencode(path)):
+        with self._patching, mock.patch.object(gpu, "build", return_value=os.fsencode(path)):
             return super().load(program)
 
     def upload(self, **arrays):

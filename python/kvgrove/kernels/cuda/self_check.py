@@ -62,14 +62,13 @@ def check_attention(backend: _Backend, device: torch.device, shape: Shape) -> No
 
     step, scale = backend([_moved(pages, device)]).plan(rows), shape.key_dim**-0.5
     keys, values = (view.flatten(0, 1) for view in pages.views())
+    queries_by_row = [q[start:end] for start, end in itertools.pairwise(rows.query_starts)]
     for softcap in (None, 1.5):
         actual = step.attend(0, q.to(device), scale, softcap).cpu().double()
         expected = torch.cat(
             [
                 _dense_attention(queries, keys[history], values[history], scale, softcap)
-                for queries, history in zip(
-                    q.split(np.diff(rows.query_starts).tolist()), histories, strict=True
-                )
+                for queries, history in zip(queries_by_row, histories, strict=True)
             ]
         )
         error = ((actual - expected).abs() / (1 + expected.abs())).max().item()
@@ -122,9 +121,8 @@ def _rows(slots: list[list[int]], counts: list[int], tokens_per_block: int) -> R
 def _dense_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, softcap: float | None
 ) -> torch.Tensor:
-    scores = scale * torch.einsum(
-        "qhgd,khd->hgqk", q.double().unflatten(1, (_KV_HEADS, -1)), k.double()
-    )
+    grouped = q.double().view(len(q), _KV_HEADS, -1, q.shape[2])
+    scores = scale * torch.einsum("qhgd,khd->hgqk", grouped, k.double())
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     future = scores.new_ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
