@@ -54,7 +54,7 @@ __device__ void stage(Tile& tile, const Element* base, const long long* offsets,
 
 // dots += queries keys^T
 __device__ inline void add_dots(Cell& dots, const Tile& queries, const Tile& keys, int num_dims) {
-#pragma unroll 2
+#pragma unroll 1  // Any more would spill registers.
   for (int dim = 0; dim < num_dims; dim += 4) {
     float4 k[CELL];
 #pragma unroll
@@ -72,7 +72,7 @@ __device__ inline void add_dots(Cell& dots, const Tile& queries, const Tile& key
 // sums += weights values
 __device__ inline void add_values(Cell& sums, const Tile& weights, const Tile& values,
                                   int num_positions) {
-#pragma unroll 2
+#pragma unroll 1  // Any more would spill registers.
   for (int position = 0; position < num_positions; position += 4) {
     float4 v[4];
 #pragma unroll
