@@ -214,7 +214,7 @@ void emulate_barrier(int line) { suspend({Stop::BARRIER, line}); }
 
 float emulate_shuffle(unsigned mask, float value, int partner_bits, int line) {
   const Stop stop = {Stop::SHUFFLE, line};
-  if (mask != 0xffffffff || unsigned(partner_bits) >= WARP) fail("not a whole warp's shuffle", stop);
+  if (mask != 0xffffffff || unsigned(partner_bits) >= WARP) fail("a partial shuffle", stop);
   fibers[threadIdx.x].posted = value;
   suspend(stop);
   return exchanged[threadIdx.x % WARP ^ partner_bits];
