@@ -80,7 +80,7 @@ def test_eos_ids_come_from_the_generation_config_first():
 
 def test_a_name_that_cannot_be_found(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert_one_line("nobody/no-such-model", "cannot load")
+    assert_one_line("nobody/no-such-model", "taken as a hub name")
     assert_one_line("not a name", "cannot load")
     assert_one_line("", "empty")
 

@@ -87,7 +87,7 @@ def test_a_window_that_only_the_layers_know_caps_the_context():
         ("bert", {}, "bidirectional"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, "differ from its own"),
-        ("llama", {"head_dim": 512}, "512"),
+        ("llama", {"head_dim": 512}, "cannot hold its layers.* 512"),
     ],
 )
 def test_refusals_give_the_reason(family, overrides, reason):

@@ -97,8 +97,9 @@ def _locate(source: "str | os.PathLike[str]") -> str:
 def _read_module(name: str, dtype: torch.dtype) -> "PreTrainedModel":
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-    with _reading(name):
-        if Path(name).is_dir() and not Path(name, "config.json").is_file():
+    is_folder = Path(name).is_dir()
+    with _reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
+        if is_folder and not Path(name, "config.json").is_file():
             raise FileNotFoundError("the folder has no config.json")
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     with _refusing(name):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvgrove.config import Attention
-from kvgrove.errors import UnsupportedModelError
+from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
 from kvgrove.models.attention import forward_packed
 from kvgrove.models.limits import ContextLimit, window_limit
 
@@ -45,7 +45,10 @@ def survey(module: "PreTrainedModel") -> Survey:
         q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
         _check_call(q, k, options)
-        layers.append(Attention(k.shape[1], k.shape[3], value_dim=v.shape[3]))
+        try:
+            layers.append(Attention(k.shape[1], k.shape[3], value_dim=v.shape[3]))
+        except InvalidArgumentError as error:
+            raise UnsupportedModelError(f"the cache cannot hold its layers: {error}") from None
         dtypes.update((q.dtype, k.dtype, v.dtype))
         if window := options.get("sliding_window"):
             limits.append(window_limit(window))
