@@ -1,0 +1,1 @@
+"""Requests, batches and results, as plain data."""

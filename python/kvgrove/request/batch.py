@@ -1,0 +1,48 @@
+"""The plan of one step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvgrove.cache.step import Step
+from kvgrove.request.request import Branch, Job, Request
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """The requests of one step. Iterating over it gives them too."""
+
+    requests: list[Request]
+
+    step: Step | None = field(default=None, init=False)
+    """The cache's step, from when the KV manager, which goes last, has prepared it."""
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests)
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+
+@dataclass(eq=False, slots=True)
+class Plan(Batch):
+    """A batch, with what the engine's own parts hand each other."""
+
+    jobs: list[Job]
+    branches: list[Branch]
+
+    counts: list[int]
+    """The tokens that each branch computes, in each of its rows."""
+
+    next_tokens: list[int] = field(default_factory=list, init=False)
+    parents: list[int] | None = field(default=None, init=False)
+    """The decoder's choice, for `Step.commit`."""
+
+    @classmethod
+    def of(cls, branches: list[Branch], counts: list[int]) -> "Plan":
+        jobs = list(dict.fromkeys([branch.job for branch in branches]))
+        return cls(list(jobs), jobs, branches, counts)
+
+    def only(self, job: Job) -> "Plan":
+        """Return the part of the plan that belongs to one job."""
+        parts = [it for it in zip(self.branches, self.counts, strict=True) if it[0].job is job]
+        return self.of([branch for branch, _ in parts], [count for _, count in parts])

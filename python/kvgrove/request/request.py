@@ -1,0 +1,115 @@
+"""A request, and how far it has come."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove.cache.sequence import Sequence
+from kvgrove.request.beam_search import BeamSearch
+from kvgrove.request.result import Delta, Output
+from kvgrove.request.sampling import Sampling
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Request:
+    """One call of `generate` or `stream`. Resource managers may read the public fields."""
+
+    request_id: int
+    """Unique in its engine, and ascending in the order of arrival."""
+
+    prompt: NDArray[np.int32]
+    decoding: Sampling | BeamSearch
+
+    max_new_tokens: int
+    """The request's own limit, or the model's or the pool's if that is lower."""
+
+    width: int
+    """Its beams or samples: the most rows that it has in a decode step."""
+
+    salt: str | bytes | None = None
+    urgency: int = 0
+
+    outputs: list[Output] = field(default_factory=list, repr=False)
+    """Samples as they grow. Beams appear when the search ends."""
+
+    @property
+    def prompt_len(self) -> int:
+        return len(self.prompt)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job(Request):
+    """A request, with what the engine's own parts note about it."""
+
+    eos_token_ids: tuple[int, ...] = ()
+    seed: int = 0
+
+    deltas: list[Delta] | None = None
+    """All that it has produced, step by step, if its caller streams."""
+
+    branches: list["Branch"] = field(default_factory=list)
+    """Its sequences in the cache. It has none while it waits."""
+
+    depth: int = 0
+    """The most new tokens that any of its outputs has had."""
+
+    cached_tokens: int | None = None
+    """The tokens that hit when it first started, or `None` until then."""
+
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+
+    needs: dict[str, int] = field(default_factory=dict)
+    """What it needs of each resource manager but the KV cache."""
+
+    finished: bool = False
+    error: Exception | None = None
+
+    def fail(self, error: Exception, cause: BaseException | None = None) -> None:
+        """End with an error, unless there is one already."""
+        error.__cause__ = cause
+        self.error = self.error or error
+        self.finished = True
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Lower is served first."""
+        return -self.urgency, self.request_id
+
+    def open_outputs(self) -> list[Output]:
+        """Return the samples that have not ended."""
+        return [output for output in self.outputs if output.finish_reason is None]
+
+    def first_tokens(self) -> NDArray[np.int32]:
+        """Return what its first sequence opens with: the prompt, and the first open sample."""
+        outputs = self.open_outputs()
+        if not outputs or not outputs[0].token_ids:
+            return self.prompt
+        return np.concatenate([self.prompt, outputs[0].token_ids], dtype=np.int32)
+
+    def max_reuse(self) -> int | None:
+        """Return where a hit must end: before the first position whose logits it still needs."""
+        if self.prompt_logprobs is None or len(self.prompt_logprobs) == self.prompt_len:
+            return None
+        return len(self.prompt_logprobs) - 1
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Branch:
+    """One sequence of a running job. The counts mirror the core's, to spare a call for each."""
+
+    job: Job
+    sequence: Sequence
+
+    output: Output | None
+    """The sample that it extends, or `None` for a beam search."""
+
+    computed: int
+    pending: int
+    """The tokens that each of its rows has yet to compute."""
+
+    rows: int = 1
+
+    forks: list[Output] = field(default_factory=list)
+    """Samples that get branches of their own once this one has computed the prompt."""

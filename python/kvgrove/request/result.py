@@ -1,0 +1,85 @@
+"""What a caller gets back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Output:
+    """One sample or beam."""
+
+    index: int
+    """Its place among the result's outputs."""
+
+    token_ids: list[int] = field(default_factory=list)
+    """The new tokens, a final EOS or the end of a stop string included."""
+
+    logprobs: list[float] | None = None
+    """One for each token, if they were asked for. Beams always have them."""
+
+    top_logprobs: list[dict[int, float]] | None = None
+    """For each token, the likeliest alternatives by id, best first."""
+
+    score: float | None = None
+    """A beam's sum of log-probabilities, under the length penalty."""
+
+    entry: int | None = None
+    """The index in the trie of the entry that a beam completed."""
+
+    finish_reason: FinishReason | None = None
+    """"stop" after an EOS, a stop string or an entry of a trie, and "length" at a limit."""
+
+    _text: str | Callable[[list[int]], str] = field(default="", repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        """The new text, decoded on first use. It is empty if there is no tokenizer."""
+        if not isinstance(self._text, str):
+            self._text = self._text(self.token_ids)
+        return self._text
+
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        """Pickle the text, and not the tokenizer."""
+        return None, {name: getattr(self, name) for name in self.__slots__} | {"_text": self.text}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """The answer to a request."""
+
+    outputs: list[Output]
+    """Beams best first, and samples in the order of their index."""
+
+    prompt_tokens: int
+
+    cached_tokens: int
+    """The prompt's tokens that were not computed for this request."""
+
+    prompt_logprobs: list[float | None] | None = None
+    """If asked for, one for each token of the prompt. The first is `None`."""
+
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    """For each token of the prompt, the likeliest alternatives. The first has none."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Delta:
+    """What one output gained in one step. A beam's only delta is the whole of it."""
+
+    index: int
+    token_ids: list[int]
+
+    text: str
+    """Whole characters, and no part of a stop string. So it can lag behind `token_ids`."""
+
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+
+    finish_reason: FinishReason | None
+    """Set in the output's last delta."""
+
+    model_id: str | None
+    """The weights that chose these tokens."""

@@ -1,0 +1,1 @@
+"""What requests hold between steps, each kind behind one lifecycle."""

@@ -1,0 +1,145 @@
+"""The KV cache as a resource: each running job's sequences, and the step over them."""
+
+from typing import cast
+
+from kvgrove.cache.manager import KVCacheManager
+from kvgrove.cache.stats import Match
+from kvgrove.errors import RequestTooLargeError
+from kvgrove.request.batch import Batch, Plan
+from kvgrove.request.request import Branch, Job, Request
+from kvgrove.resources.base import BaseResourceManager
+
+
+class KVResourceManager(BaseResourceManager):
+    """Its unit is the block. Requests share blocks, so it also says how many are spare."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self._cache = cache
+        self._total_blocks = cache.stats().total_blocks
+        self.tokens_per_block = cache.config.tokens_per_block
+        self.reuses = cache.config.reuse
+
+    def get_max_resource_count(self) -> int:
+        return self._total_blocks
+
+    def get_needed_resource_to_completion(self, request: Request) -> int:
+        return self.blocks_for(request, request.max_new_tokens)
+
+    def blocks_for(self, request: Request, new_tokens: int) -> int:
+        """Return the blocks for so many new tokens in each output. The last has no K and V."""
+        shared = request.prompt_len // self.tokens_per_block
+        own = self._blocks(request.prompt_len + new_tokens - 1) - shared
+        return shared + own * (request.width if new_tokens > 1 else 1)
+
+    def most_new_tokens(self, request: Request) -> int:
+        """Return how far a request can go with the pool to itself. Raise if it cannot start."""
+        total, tokens_per_block = self._total_blocks, self.tokens_per_block
+        needed = self.blocks_for(request, min(request.max_new_tokens, request.width, 2))
+        if needed > total:
+            width = f" at width {request.width}" if request.width > 1 else ""
+            raise RequestTooLargeError(
+                f"a prompt of {request.prompt_len} tokens{width} needs {needed} blocks, but the "
+                f"whole cache has {total} blocks ({total * tokens_per_block} tokens)"
+            )
+        shared = request.prompt_len // tokens_per_block
+        blocks = shared + (total - shared) // request.width
+        return max(1, blocks * tokens_per_block - request.prompt_len + 1)
+
+    def headroom(self, jobs: list[Job]) -> int:
+        """Return the blocks to spare once running jobs have computed all that they know."""
+        return self._cache.headroom([branch.sequence for job in jobs for branch in job.branches])
+
+    def held_blocks(self, job: Job) -> int:
+        """Return the part of a running job's need that it has already."""
+        shared = min(job.branches[0].computed, job.prompt_len) // self.tokens_per_block
+        held = shared
+        for branch in job.branches:
+            # Until its first step, a sequence only borrows its partial block.
+            has_stepped = branch.computed > branch.sequence.cached_tokens
+            blocks = (
+                self._blocks(branch.computed)
+                if has_stepped
+                else branch.computed // self.tokens_per_block
+            )
+            held += (blocks - shared) * (branch.rows if branch.computed > job.prompt_len else 1)
+        return held
+
+    def match(self, job: Job) -> Match:
+        """Return what a waiting job would find in the cache."""
+        return self._cache.match(job.first_tokens(), salt=job.salt, max_reuse=job.max_reuse())
+
+    def start(self, job: Job) -> None:
+        """Open a job's first sequence. A beam search that was preempted begins again."""
+        tokens, outputs = job.first_tokens(), job.open_outputs()
+        sequence = self._cache.open(tokens, salt=job.salt, max_reuse=job.max_reuse())
+        if job.cached_tokens is None:
+            job.cached_tokens = sequence.cached_tokens
+        first = Branch(
+            job=job,
+            sequence=sequence,
+            output=outputs[0] if outputs else None,
+            computed=sequence.cached_tokens,
+            pending=len(tokens) - sequence.cached_tokens,
+            forks=outputs[1:],
+        )
+        job.branches = [first]
+
+    def prepare_resources(self, batch: Batch) -> None:
+        plan = cast(Plan, batch)
+        scores_prompts = any(job.max_reuse() is not None for job in plan.jobs)
+        plan.step = self._cache.prepare(
+            [branch.sequence for branch in plan.branches],
+            plan.counts,
+            logits="all" if scores_prompts else "last",
+        )
+
+    def update_resources(self, batch: Batch) -> None:
+        plan = cast(Plan, batch)
+        assert plan.step is not None
+        plan.step.commit(plan.next_tokens, parents=plan.parents)
+        plan.step = None
+        for branch, count in zip(plan.branches, plan.counts, strict=True):
+            branch.computed += count
+            if count < branch.pending:
+                branch.pending -= count
+                continue
+            branch.pending = 1
+            if branch.job.finished:
+                continue
+            if branch.output is None:
+                branch.rows = branch.sequence.width
+            elif branch.forks or branch.output.finish_reason:
+                self._regroup(branch)
+
+    def abort_resources(self, batch: Batch) -> None:
+        if batch.step is not None:
+            batch.step.abort()
+            batch.step = None
+
+    def free_resources(self, request: Request) -> None:
+        job = cast(Job, request)
+        for branch in job.branches:
+            branch.sequence.close()
+        job.branches = []
+
+    def _regroup(self, branch: Branch) -> None:
+        """Fork the samples that waited for the prompt, and close the branch if it has ended."""
+        job = branch.job
+        for output in branch.forks:
+            if output.finish_reason is None:
+                fork = branch.sequence.fork()
+                fork.rewind(len(fork) - job.prompt_len)
+                fork.append(output.token_ids)
+                computed, pending = job.prompt_len, len(output.token_ids)
+                job.branches.append(
+                    Branch(
+                        job=job, sequence=fork, output=output, computed=computed, pending=pending
+                    )
+                )
+        branch.forks = []
+        if branch.output is not None and branch.output.finish_reason:
+            branch.sequence.close()
+            job.branches.remove(branch)
+
+    def _blocks(self, tokens: int) -> int:
+        return -(-tokens // self.tokens_per_block)
