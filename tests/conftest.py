@@ -10,7 +10,8 @@ import torch
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--device", default="cpu", help="where kernel, cache and engine tests run")
     if not pluginmanager.has_plugin("asyncio"):
-        parser.addini("asyncio_mode", "unused without pytest-asyncio")
+        for name in "asyncio_mode", "asyncio_default_fixture_loop_scope":
+            parser.addini(name, "unused without pytest-asyncio")
 
 
 def pytest_pyfunc_call(pyfuncitem):
@@ -19,7 +20,9 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     if not inspect.iscoroutinefunction(test):
         return None
-    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+    asyncio.run(
+        test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+    )
     return True
 
 

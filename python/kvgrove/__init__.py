@@ -1,1 +1,102 @@
-"""The memory of an LLM server, as a library."""
+"""The memory of an LLM server, as a library.
+
+Use `KVCacheManager` under a model of your own, or `Engine` over a transformers model. The names
+here are public, and all else is private. Each is imported on first use, so that the command line
+can answer `--help` without loading torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvgrove._native import __version__ as __version__
+
+if TYPE_CHECKING:
+    from kvgrove.cache.decoder_state import DecoderState as DecoderState
+    from kvgrove.cache.manager import KVCacheManager as KVCacheManager
+    from kvgrove.cache.sequence import Sequence as Sequence
+    from kvgrove.cache.stats import CacheStats as CacheStats
+    from kvgrove.cache.stats import Match as Match
+    from kvgrove.cache.step import Step as Step
+    from kvgrove.config import Attention as Attention
+    from kvgrove.config import CacheConfig as CacheConfig
+    from kvgrove.config import SchedulerConfig as SchedulerConfig
+    from kvgrove.decoding.beam_decoder import BeamDecoder as BeamDecoder
+    from kvgrove.engine.engine import Engine as Engine
+    from kvgrove.engine.stats import EngineStats as EngineStats
+    from kvgrove.engine.ticket import Stream as Stream
+    from kvgrove.errors import ArgumentTypeError as ArgumentTypeError
+    from kvgrove.errors import CacheFullError as CacheFullError
+    from kvgrove.errors import DeviceError as DeviceError
+    from kvgrove.errors import EngineClosedError as EngineClosedError
+    from kvgrove.errors import InvalidArgumentError as InvalidArgumentError
+    from kvgrove.errors import KVGroveError as KVGroveError
+    from kvgrove.errors import ModelError as ModelError
+    from kvgrove.errors import ModelLoadError as ModelLoadError
+    from kvgrove.errors import QueueFullError as QueueFullError
+    from kvgrove.errors import RequestTooLargeError as RequestTooLargeError
+    from kvgrove.errors import ResourceError as ResourceError
+    from kvgrove.errors import SequenceBusyError as SequenceBusyError
+    from kvgrove.errors import SequenceClosedError as SequenceClosedError
+    from kvgrove.errors import StaleStepError as StaleStepError
+    from kvgrove.errors import UnsupportedModelError as UnsupportedModelError
+    from kvgrove.models.protocol import Model as Model
+    from kvgrove.request.batch import Batch as Batch
+    from kvgrove.request.beam_search import BeamSearch as BeamSearch
+    from kvgrove.request.request import Request as Request
+    from kvgrove.request.result import Delta as Delta
+    from kvgrove.request.result import Output as Output
+    from kvgrove.request.result import Result as Result
+    from kvgrove.request.sampling import Sampling as Sampling
+    from kvgrove.request.trie import TokenTrie as TokenTrie
+    from kvgrove.resources.base import BaseResourceManager as BaseResourceManager
+    from kvgrove.resources.coordinator import ResourceManager as ResourceManager
+else:
+    _NAMES = {
+        "cache.decoder_state": ["DecoderState"],
+        "cache.manager": ["KVCacheManager"],
+        "cache.sequence": ["Sequence"],
+        "cache.stats": ["CacheStats", "Match"],
+        "cache.step": ["Step"],
+        "config": ["Attention", "CacheConfig", "SchedulerConfig"],
+        "decoding.beam_decoder": ["BeamDecoder"],
+        "engine.engine": ["Engine"],
+        "engine.stats": ["EngineStats"],
+        "engine.ticket": ["Stream"],
+        "errors": [
+            "ArgumentTypeError",
+            "CacheFullError",
+            "DeviceError",
+            "EngineClosedError",
+            "InvalidArgumentError",
+            "KVGroveError",
+            "ModelError",
+            "ModelLoadError",
+            "QueueFullError",
+            "RequestTooLargeError",
+            "ResourceError",
+            "SequenceBusyError",
+            "SequenceClosedError",
+            "StaleStepError",
+            "UnsupportedModelError",
+        ],
+        "models.protocol": ["Model"],
+        "request.batch": ["Batch"],
+        "request.beam_search": ["BeamSearch"],
+        "request.request": ["Request"],
+        "request.result": ["Delta", "Output", "Result"],
+        "request.sampling": ["Sampling"],
+        "request.trie": ["TokenTrie"],
+        "resources.base": ["BaseResourceManager"],
+        "resources.coordinator": ["ResourceManager"],
+    }
+    _HOMES = {name: module for module, names in _NAMES.items() for name in names}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kvgrove' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"kvgrove.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

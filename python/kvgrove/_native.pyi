@@ -19,6 +19,9 @@ _Integers: TypeAlias = list[int] | NDArray[np.integer[Any]]
 _Scope: TypeAlias = tuple[bytes | None, bytes | None]
 """The salt and the adapter."""
 
+def copy_tokens(tokens: _Integers) -> NDArray[np.int32]:
+    """Return a copy of the token ids, if they are token ids."""
+
 @final
 class Books:
     """`kvgrove_core::Cache` behind a lock, which is awaited without the GIL."""
@@ -95,6 +98,54 @@ class StepHandle:
 
     def commit(self, tokens: _Integers | None, parents: _Integers | None) -> None: ...
     def abort(self) -> None: ...
+
+# Beam search
+
+@final
+class Trie:
+    """Token sequences, given end to end with the length of each."""
+
+    def __new__(cls, tokens: _Integers, lengths: _Integers) -> Self: ...
+    @property
+    def entries(self) -> int: ...
+    @property
+    def max_token(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+@final
+class SearchState:
+    """The state of one beam search, for one thread at a time. `early_stopping=None` is "never"."""
+
+    def __new__(
+        cls,
+        width: int,
+        max_tokens: int,
+        length_penalty: float,
+        early_stopping: bool | None,
+        eos: tuple[int, ...],
+        trie: Trie | None,
+        exclude: tuple[int, ...],
+    ) -> Self: ...
+    def width(self) -> int:
+        """Return the number of beams now: 1 at first, and 0 once the search has stopped."""
+
+    def sums(self) -> NDArray[np.float32]:
+        """Return each beam's sum of log-probabilities."""
+
+    def allowed(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """With a trie, return the beam and the token of every candidate for the next step."""
+
+    def candidates_needed(self) -> int:
+        """Without one, return how many of the candidates with the highest sums are enough."""
+
+    def advance(
+        self, beams: _Integers, tokens: _Integers, logprobs: NDArray[np.float32]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Take a step. Return the parent and the token of each next beam."""
+
+    def results(self, count: int) -> list[tuple[list[int], list[float], float, bool, int | None]]:
+        """Return the best results: tokens, log-probabilities, score, whether cut off, entry."""
 
 # The CPU kernels
 

@@ -1,9 +1,10 @@
-"""Checks of arguments. Each returns the value in its plain form, or raises an error that names it."""
+"""Checks of arguments. Each returns the value in its plain form, or raises an error naming it."""
 
 import math
 import numbers
 import operator
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 T = TypeVar("T")
 
 MAX_INTEGER = 2**63 - 1
+MAX_TOKEN = 2**31 - 1
 
 _BYTE_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
 
@@ -66,6 +68,13 @@ def choice(name: str, value: T, *choices: object) -> T:
         options = " or ".join(map(repr, choices))
         raise InvalidArgumentError(f"{name} must be {options}, not {value!r}")
     return value
+
+
+def integers(name: str, values: object, high: int = MAX_TOKEN) -> tuple[int, ...]:
+    """One integer from 0 to `high`, or any collection of them, ascending and without repeats."""
+    plain = values.tolist() if hasattr(values, "tolist") else values
+    items = plain if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
+    return tuple(sorted({integer(f"each of {name}", item, 0, high) for item in items}))
 
 
 def byte_size(name: str, value: object) -> int:

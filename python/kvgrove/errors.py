@@ -49,11 +49,11 @@ class UnsupportedModelError(ModelLoadError, ValueError):
     """The model could give other answers under kvgrove than it gives alone."""
 
 
-class ModelError(KVGroveError):
+class ModelError(KVGroveError, RuntimeError):
     """The model failed in a step. Its own exception, if any, is the `__cause__`."""
 
 
-class ResourceError(KVGroveError):
+class ResourceError(KVGroveError, RuntimeError):
     """A resource manager failed. Its own exception is the `__cause__`."""
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvgrove._native import copy_tokens
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 
 Integers: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
@@ -25,7 +26,7 @@ def for_native(name: str, values: Integers) -> list[int] | NDArray[np.integer[An
             raise ArgumentTypeError(
                 f"{name} must be integers, not {values.dtype} on {values.device}"
             )
-        array = values.numpy(force=True) if values.numel() else np.empty(values.shape)
+        array = values.numpy(force=True) if values.numel() else np.empty(values.shape, np.int64)
     elif isinstance(values, str | bytes) or not hasattr(values, "__getitem__"):
         raise ArgumentTypeError(
             f"{name} must be a list, array or tensor of integers, not {type(values).__name__}"
@@ -39,3 +40,10 @@ def for_native(name: str, values: Integers) -> list[int] | NDArray[np.integer[An
     if array.dtype in _NATIVE_DTYPES and array.flags.carray:
         return array
     return array.astype(np.int64)
+
+
+def token_array(values: Integers) -> NDArray[np.int32]:
+    """Return a checked, read-only copy of token ids."""
+    array = copy_tokens(for_native("token ids", values))
+    array.flags.writeable = False
+    return array

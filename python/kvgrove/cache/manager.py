@@ -5,7 +5,9 @@ from typing import Literal
 
 import torch
 
-from kvgrove import _native, checks
+from kvgrove import checks
+from kvgrove._native import Books, SequenceHandle
+from kvgrove.cache.decoder_state import DecoderState
 from kvgrove.cache.integers import Integers, for_native
 from kvgrove.cache.sequence import Sequence
 from kvgrove.cache.stats import CacheStats, Match
@@ -40,7 +42,7 @@ class KVCacheManager:
         self._config = config
         self._model_id = None if model_id is None else checks.instance("model_id", model_id, str)
         self._pool = Pool(self._layers, config, resolve_device(device), dtype)
-        self._books = _native.Books(
+        self._books = Books(
             self._pool.num_blocks, config.tokens_per_block, config.reuse, config.partial_reuse
         )
 
@@ -63,6 +65,10 @@ class KVCacheManager:
     @property
     def model_id(self) -> str | None:
         return self._model_id
+
+    @property
+    def decoder_state(self) -> DecoderState:
+        return DecoderState(self._books)
 
     def open(
         self,
@@ -161,7 +167,7 @@ def _checked_layers(layers: Iterable[Attention]) -> tuple[Attention, ...]:
     return checked
 
 
-def _handles(seqs: Iterable[Sequence]) -> tuple[list[Sequence], list[_native.SequenceHandle]]:
+def _handles(seqs: Iterable[Sequence]) -> tuple[list[Sequence], list[SequenceHandle]]:
     if not isinstance(seqs, list | Iterable):
         raise ArgumentTypeError(f"seqs must be a list of sequences, not {type(seqs).__name__}")
     sequences = list(seqs)

@@ -2,7 +2,8 @@
 
 from typing import Self
 
-from kvgrove import _native, checks
+from kvgrove import checks
+from kvgrove._native import SequenceHandle
 from kvgrove.cache.integers import Integers, for_native
 from kvgrove.errors import SequenceClosedError
 from kvgrove.storage.pool import Pool
@@ -17,7 +18,7 @@ class Sequence:
 
     __slots__ = ("__weakref__", "_handle", "_pool")
 
-    def __init__(self, handle: _native.SequenceHandle, pool: Pool) -> None:
+    def __init__(self, handle: SequenceHandle, pool: Pool) -> None:
         self._handle = handle
         self._pool = pool
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvgrove import _native, checks
+from kvgrove import checks
+from kvgrove._native import StepHandle
 from kvgrove.cache.integers import Integers, for_native
 from kvgrove.cache.sequence import Sequence
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, StaleStepError
@@ -26,7 +27,7 @@ class Step:
     """
 
     def __init__(
-        self, handle: _native.StepHandle, sequences: list[Sequence], pool: Pool, all_logits: bool
+        self, handle: StepHandle, sequences: list[Sequence], pool: Pool, all_logits: bool
     ) -> None:
         self._handle = handle
         self._sequences = sequences
@@ -175,6 +176,15 @@ class Step:
         with self._lock:
             self._handle.abort()
             self._end()
+
+    def _ending(self) -> list[tuple[Sequence, int]]:
+        """Return the sequences that reach their last known token, each with its rows."""
+        counts = self._handle.last_row_counts().tolist()
+        return [it for it in zip(self._sequences, counts, strict=True) if it[1]]
+
+    def _last_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """Of the logits of `logit_rows`, return those that `commit` takes a token for."""
+        return logits[torch.from_numpy(self._handle.last_rows())] if self._all_logits else logits
 
     def _end(self) -> None:
         self._ended = True

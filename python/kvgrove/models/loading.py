@@ -55,7 +55,7 @@ def load(
             raise ModelLoadError(f"cannot load {name}: it has weights on the meta device")
         device = choose_device(source.device if device is None else device)
         dtype = choose_dtype(main_dtype(source) if dtype is None else dtype, device)
-        text = None if tokenizer is None else _load_tokenizer(tokenizer)
+        text = load_tokenizer(tokenizer)
         with _refusing(name):
             refuse_by_config(source.config)
         module = source
@@ -66,7 +66,7 @@ def load(
         module = _read_module(name, dtype)
         if tokenizer is None and _has_tokenizer(name):
             tokenizer = name
-        text = None if tokenizer is None else _load_tokenizer(tokenizer)
+        text = load_tokenizer(tokenizer)
     else:
         raise ArgumentTypeError(
             f"a model must be a name, a folder or a transformers model, not {type(source).__name__}"
@@ -142,7 +142,10 @@ def _has_tokenizer(name: str) -> bool:
         )
 
 
-def _load_tokenizer(source: object) -> Tokenizer:
+def load_tokenizer(source: object) -> Tokenizer | None:
+    """Return the tokenizer of a name or a folder, or wrap one that is loaded."""
+    if source is None or isinstance(source, Tokenizer):
+        return source
     from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
     if isinstance(source, PreTrainedTokenizerBase):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from kvgrove import _native, checks
+from kvgrove import checks
+from kvgrove._native import MAX_BLOCKS
 from kvgrove.config import Attention, CacheConfig
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.kernels.backends import kernels_for
@@ -85,10 +86,10 @@ def _count_blocks(config: CacheConfig, block_bytes: int, device: torch.device) -
     if not limits:
         raise InvalidArgumentError('a cache on the "meta" device needs max_tokens or max_bytes')
     limit, blocks = min(limits.items(), key=lambda item: item[1])
-    if not 1 <= blocks <= _native.MAX_BLOCKS:
+    if not 1 <= blocks <= MAX_BLOCKS:
         raise InvalidArgumentError(
             f"{limit} gives {blocks} blocks of {config.tokens_per_block} tokens "
-            f"({block_bytes} bytes each), but a pool needs 1 to {_native.MAX_BLOCKS}"
+            f"({block_bytes} bytes each), but a pool needs 1 to {MAX_BLOCKS}"
         )
     return blocks
 

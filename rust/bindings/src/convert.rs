@@ -44,6 +44,12 @@ pub fn sizes(values: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<usize>> {
     Ok(naturals(values, name)?.into_iter().map(|value| value as usize).collect())
 }
 
+#[pyfunction]
+pub fn copy_tokens<'py>(tokens: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyArray1<i32>>> {
+    let ids = naturals(tokens, "token ids")?;
+    Ok(PyArray1::from_iter(tokens.py(), ids.into_iter().map(|id| id as i32)))
+}
+
 fn from_list(list: &Bound<'_, PyList>, name: &str) -> PyResult<Vec<u32>> {
     let mut values = Vec::with_capacity(list.len());
     for (index, item) in list.iter().enumerate() {

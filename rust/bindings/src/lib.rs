@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 mod books;
 mod convert;
 mod kernels;
+mod search;
 mod sequence;
 mod step;
 
@@ -20,6 +21,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<books::Books>()?;
     module.add_class::<sequence::SequenceHandle>()?;
     module.add_class::<step::StepHandle>()?;
+    module.add_class::<search::SearchState>()?;
+    module.add_class::<search::Trie>()?;
+    module.add_function(wrap_pyfunction!(convert::copy_tokens, module)?)?;
     module.add("MAX_BLOCKS", kvgrove_core::MAX_BLOCKS)?;
     module.add("MAX_WIDTH", kvgrove_core::MAX_WIDTH)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))

@@ -39,6 +39,7 @@ mod error;
 mod eviction;
 mod layers;
 mod plan;
+pub mod search;
 mod sequence;
 mod tree;
 

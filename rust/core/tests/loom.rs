@@ -58,9 +58,9 @@ fn a_take_fails_only_if_the_blocks_are_not_there() {
 fn takes_that_cannot_both_succeed_lose_nothing() {
     let cycle = |allocator: &Allocator| {
         allocator.give(&take(allocator, 2));
-        take(allocator, 2)
+        Vec::new()
     };
-    race(3, [cycle, cycle]);
+    race(3, [cycle, |allocator| take(allocator, 2)]);
 }
 
 #[test]

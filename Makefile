@@ -1,0 +1,65 @@
+# Each target sets up what it needs: the virtual environment, dependencies and the release build.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := python/kvgrove/_native.abi3.so
+RUST_SOURCES := Cargo.toml $(shell find rust -name Cargo.toml -o -path '*/src/*.rs')
+
+export PATH := $(PATH):$(HOME)/.cargo/bin
+export PYO3_PYTHON := $(abspath $(BIN)/python)
+
+.PHONY: run build test test-rust test-python test-gpu lint bench rust
+
+run: build
+	$(BIN)/kvgrove generate --max-tokens 64 --system "$$(cat examples/system_prompt.txt)" \
+		"What is the largest animal in the sea?" "How do bees make honey?" \
+		"What is a fossil?" "Why does the Moon shine?"
+
+build: $(NATIVE)
+
+test: test-rust test-python
+
+test-rust: rust
+	cargo test -p kvgrove-core -p kvgrove-kernels
+	RUSTFLAGS="--cfg loom" cargo test -p kvgrove-core --test loom --target-dir target/loom
+
+test-python: build
+	$(BIN)/pytest
+
+# Needs a GPU, pytest and the extension from `make build` on any Linux machine; no Rust or network.
+test-gpu:
+	@test -f $(NATIVE) || { echo "$(NATIVE) is missing: run 'make build', or copy it here." >&2; exit 1; }
+	PYTHONPATH=python $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest -p no:asyncio \
+		--device cuda -m "not toolchain and not weights"
+
+lint: build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	cargo fmt --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps -p kvgrove-core -p kvgrove-kernels
+
+bench: build
+	$(BIN)/python -m benches.attention
+	$(BIN)/python -m benches.beams
+	$(BIN)/python -m benches.books $(if $(TRACE),--trace "$(TRACE)")
+	cargo bench -p kvgrove-core
+
+rust:
+	@command -v cargo >/dev/null || { \
+		echo "kvgrove needs Rust 1.89 or later to build. Install it from https://rustup.rs, then run make again." >&2; \
+		exit 1; }
+
+$(VENV)/installed: pyproject.toml | rust
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvgrove needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --group dev
+	touch $@
+
+$(NATIVE): $(VENV)/installed $(RUST_SOURCES) | rust
+	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release $(if $(filter Linux,$(shell uname)),--extras cuda)
+	touch $@

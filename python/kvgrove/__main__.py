@@ -1,0 +1,5 @@
+"""`python -m kvgrove`."""
+
+from kvgrove.cli.main import main
+
+raise SystemExit(main())

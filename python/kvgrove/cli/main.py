@@ -1,0 +1,32 @@
+"""The entry point. Each command declares its flags here cheaply, and imports its work when run."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from kvgrove._native import __version__
+from kvgrove.cli import generate_flags
+from kvgrove.errors import KVGroveError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="kvgrove", description="A paged, prefix-reusing KV cache and its async scheduler."
+    )
+    parser.add_argument("--version", action="version", version=f"kvgrove {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    generate_flags.declare(commands.add_parser("generate", help="answer prompts with a model"))
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except KVGroveError as error:
+        print(f"kvgrove: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has gone. Without this, Python complains as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

@@ -1,0 +1,48 @@
+"""The next token of every sample in a step, with what each asked to know about it."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+
+from kvgrove.decoding import logprobs, sampler
+from kvgrove.decoding.reductions import argmax
+from kvgrove.decoding.sampler import Draw
+
+
+class Choices(NamedTuple):
+    tokens: list[int]
+    scores: dict[int, tuple[float, dict[int, float]]]
+    """For each row that asked: its token's log-probability, and the alternatives."""
+
+
+def choose(logits: torch.Tensor, draws: Sequence[Draw]) -> Choices:
+    """Choose a token from each row."""
+    tokens = argmax(logits)
+    drawn = [row for row, it in enumerate(draws) if not sampler.is_greedy(it.options)]
+    weights = None
+    if drawn:
+        part = logits if len(drawn) == len(draws) else logits[drawn]
+        weights = sampler.distribution(part, [draws[row].options for row in drawn])
+        tokens[drawn] = sampler.draw(weights, [draws[row] for row in drawn])
+
+    asked = [row for row, it in enumerate(draws) if it.options.logprobs is not None]
+    if not asked:
+        return Choices(tokens.tolist(), {})
+    basis, places = logits[asked].float(), {row: place for place, row in enumerate(drawn)}
+    for at, row in enumerate(asked):
+        if draws[row].options.logprobs_mode == "raw":
+            continue
+        if weights is not None and row in places:
+            basis[at] = weights[places[row]].log()
+        else:
+            basis[at] = -torch.inf
+            basis[at, tokens[row]] = 0
+    counts = [draws[row].options.logprobs or 0 for row in asked]
+    chosen, tops = logprobs.score(basis, tokens[asked], max(counts))
+    scores = {
+        row: (logprob, dict(islice(top.items(), count)))
+        for row, logprob, top, count in zip(asked, chosen, tops, counts, strict=True)
+    }
+    return Choices(tokens.tolist(), scores)

@@ -1,0 +1,1 @@
+"""The asyncio layer: an engine that turns requests into steps."""

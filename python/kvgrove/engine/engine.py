@@ -1,0 +1,249 @@
+"""The engine: a model, its cache and their loop, behind `generate` and `stream`."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+import anyio
+import torch
+
+from kvgrove import checks
+from kvgrove.cache.manager import KVCacheManager
+from kvgrove.config import CacheConfig, SchedulerConfig
+from kvgrove.decoding.decoder import Decoder
+from kvgrove.engine.intake import Intake, Prompt
+from kvgrove.engine.loop import Loop
+from kvgrove.engine.stats import EngineStats
+from kvgrove.engine.ticket import Stream, Ticket
+from kvgrove.engine.worker import Worker, join
+from kvgrove.errors import (
+    ArgumentTypeError,
+    EngineClosedError,
+    InvalidArgumentError,
+    KVGroveError,
+    QueueFullError,
+    SequenceClosedError,
+)
+from kvgrove.models.loading import load, load_tokenizer
+from kvgrove.models.protocol import Model
+from kvgrove.request.beam_search import BeamSearch
+from kvgrove.request.request import Job
+from kvgrove.request.result import Result
+from kvgrove.request.sampling import Sampling
+from kvgrove.resources.base import BaseResourceManager
+from kvgrove.resources.coordinator import ResourceManager
+from kvgrove.resources.kv import KVResourceManager
+from kvgrove.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Resources: TypeAlias = Mapping[str, BaseResourceManager] | Iterable[BaseResourceManager]
+
+_CANCEL_WAIT_S = 0.25
+"""How long a caller who leaves waits for the step in flight to let go of the request's blocks."""
+
+
+class Engine:
+    """Serves concurrent requests from one model, inside an `async with`.
+
+    `model` is any `Model`. `device` and `dtype` are the cache's, and default to the model's. Token
+    prompts need no `tokenizer`. `resources` are managers of your own, as a list or by name. An
+    engine belongs to the event loop that enters it, and is entered once.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        tokenizer: Any = None,
+        cache: CacheConfig | None = None,
+        scheduler: SchedulerConfig | None = None,
+        resources: Resources = (),
+    ) -> None:
+        if not callable(model) or not hasattr(model, "layers"):
+            raise ArgumentTypeError(
+                f"a model has `layers` and is called with a step, unlike a {type(model).__name__}; "
+                "a transformers model goes to Engine.from_pretrained"
+            )
+        config = checks.instance("scheduler", scheduler or SchedulerConfig(), SchedulerConfig)
+        self._model = model
+        self._tokenizer = load_tokenizer(tokenizer)
+        self._cache = KVCacheManager(
+            model.layers,
+            cache,
+            device=device or getattr(model, "device", "cpu"),
+            dtype=dtype or getattr(model, "dtype", torch.float32),
+            model_id=getattr(model, "model_id", None),
+        )
+        kv = KVResourceManager(self._cache)
+        self._resources = ResourceManager(resources)
+        self._resources.register_resource_manager("kv_cache", kv)
+        self._scheduler = Scheduler(config, self._resources, kv)
+        self._intake = Intake(model, self._tokenizer)
+        self._worker = Worker()
+        decoder = Decoder(self._tokenizer.decode if self._tokenizer else None)
+        self._loop = Loop(
+            model, self._cache, self._scheduler, self._resources, decoder, self._worker
+        )
+        self._max_waiting = config.max_waiting
+        self._places = anyio.Semaphore(config.max_waiting, fast_acquire=True)
+        self._task: asyncio.Task[None] | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: "str | os.PathLike[str] | PreTrainedModel",
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        tokenizer: Any = None,
+        cache: CacheConfig | None = None,
+        scheduler: SchedulerConfig | None = None,
+        resources: Resources = (),
+    ) -> Self:
+        """Load a transformers model by hub name or folder, or take over one that is loaded.
+
+        `device` defaults to a GPU if there is one, and `dtype` to what is fast there. A model that
+        kvgrove could get wrong raises `UnsupportedModelError`.
+        """
+        model, tokenizer = load(name_or_folder, device=device, dtype=dtype, tokenizer=tokenizer)
+        return cls(
+            model, tokenizer=tokenizer, cache=cache, scheduler=scheduler, resources=resources
+        )
+
+    async def __aenter__(self) -> Self:
+        if self._task is not None:
+            raise EngineClosedError("an engine can be entered only once")
+        # A task of its own, not a task group's: users' errors stay unwrapped, and the engine can be
+        # entered in one task and left in another.
+        self._task = asyncio.create_task(self._run(), name="kvgrove engine")
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        """Wait for the step in flight, and fail what remains with `EngineClosedError`."""
+        if self._task is not None:
+            self._loop.stop()
+            await join(self._task)
+
+    @property
+    def cache(self) -> KVCacheManager:
+        return self._cache
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        decoding: Sampling | BeamSearch | None = None,
+        *,
+        salt: str | bytes | None = None,
+        urgency: int = 0,
+        wait: bool = True,
+    ) -> Result:
+        """Answer text, token ids or chat messages. Cancelling the call frees what it holds.
+
+        Only requests with the same `salt` share K and V. Higher `urgency` is served first. When
+        `max_waiting` requests are queued the call waits, or with `wait=False` raises
+        `QueueFullError`.
+        """
+        job = await self._intake.job(prompt, decoding, salt, urgency)
+        async with self._submitted(job, wait) as ticket:
+            return await ticket.result()
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: Prompt,
+        decoding: Sampling | BeamSearch | None = None,
+        *,
+        salt: str | bytes | None = None,
+        urgency: int = 0,
+        wait: bool = True,
+    ) -> AsyncIterator[Stream]:
+        """Like `generate`, but give the answer as deltas. Leaving the block ends the request."""
+        job = await self._intake.job(prompt, decoding, salt, urgency)
+        job.deltas = []
+        async with self._submitted(job, wait) as ticket:
+            yield Stream(ticket)
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        """Hold the loop between two steps. Requests can still be submitted and cancelled."""
+        self._require_running()
+        return self._loop.paused()
+
+    async def update_weights(
+        self,
+        named_tensors: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor],
+        *,
+        model_id: str,
+        running: Literal["continue", "recompute"] = "continue",
+    ) -> None:
+        """Replace weights between two steps, under the checkpoint's names, and reset the cache.
+
+        Running requests go on over their old K and V, or with `"recompute"` build them again. A
+        wrong name or shape raises and changes nothing.
+        """
+        checks.instance("model_id", model_id, str)
+        checks.choice("running", running, "continue", "recompute")
+        if (load_weights := getattr(self._model, "load_weights", None)) is None:
+            raise InvalidArgumentError("the model has no `load_weights` to update it with")
+
+        async def replace() -> None:
+            try:
+                await self._worker.run(partial(load_weights, named_tensors))
+            except Exception as error:
+                if not isinstance(error, KVGroveError):
+                    self._cache.reset()  # It may have stopped halfway.
+                raise
+            self._cache.reset(model_id=model_id)
+            if running == "recompute":
+                self._loop.recompute()
+
+        async with self.paused():
+            self._require_running()
+            await join(asyncio.create_task(replace()))  # No cancellation parts weights from reset.
+
+    def stats(self) -> EngineStats:
+        """Count steps, tokens and requests. `engine.cache.stats()` counts blocks and hits."""
+        return EngineStats(
+            steps=self._loop.steps,
+            computed_tokens=self._loop.computed_tokens,
+            preemptions=self._scheduler.preemptions,
+            waiting=len(self._scheduler.waiting),
+            running=len(self._scheduler.running),
+        )
+
+    async def _run(self) -> None:
+        try:
+            await self._loop.run()
+        finally:
+            self._worker.close()
+            self._resources.shutdown()
+
+    @asynccontextmanager
+    async def _submitted(self, job: Job, wait: bool) -> AsyncIterator[Ticket]:
+        self._require_running()
+        self._scheduler.size_up(job)
+        if not wait and not self._places.value:
+            raise QueueFullError(f"max_waiting={self._max_waiting} requests are waiting already")
+        await self._places.acquire()
+        ticket = Ticket(job, self._places.release)
+        try:
+            self._require_running()
+            self._loop.add(ticket)
+            yield ticket
+        finally:
+            ticket.start()
+            if self._loop.cancel(job, SequenceClosedError("the stream was left before its end")):
+                with anyio.move_on_after(_CANCEL_WAIT_S, shield=True):
+                    await ticket.changed.until(lambda: ticket.settled)
+
+    def _require_running(self) -> None:
+        if self._task is None:
+            raise EngineClosedError("the engine has not started: use it in an `async with`")
+        if self._loop.stopping:
+            raise EngineClosedError("the engine is closed")

@@ -1,0 +1,109 @@
+"""From a caller's arguments to a job, or to an error that harms nobody else."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, TypeAlias
+
+import anyio.to_thread
+import numpy as np
+from numpy.typing import NDArray
+
+from kvgrove import checks
+from kvgrove.cache.integers import Integers, token_array
+from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, RequestTooLargeError
+from kvgrove.models.protocol import Model
+from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.request.beam_search import BeamSearch
+from kvgrove.request.request import Job
+from kvgrove.request.sampling import Sampling
+
+Prompt: TypeAlias = str | Integers | Sequence[Mapping[str, Any]]
+
+_INLINE_CHARS = 8192
+"""Longer text is tokenised in a thread, where it holds up no stream."""
+
+
+class Intake:
+    """Checks requests against one model."""
+
+    def __init__(self, model: Model, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size: int | None = getattr(model, "vocab_size", None)
+        self._max_context: int | None = getattr(model, "max_context", None)
+        self._limit = getattr(model, "context_limit_reason", "the model's context length")
+        eos = getattr(model, "eos_token_ids", None)
+        self._eos = () if eos is None else checks.integers("the model's eos_token_ids", eos)
+        self._ids = count()
+
+    async def job(
+        self,
+        prompt: Prompt,
+        decoding: Sampling | BeamSearch | None,
+        salt: str | bytes | None,
+        urgency: int,
+    ) -> Job:
+        decoding = self._checked_decoding(Sampling() if decoding is None else decoding)
+        if salt is not None and not isinstance(salt, bytes):
+            checks.instance("salt", salt, str)
+        urgency = checks.integer("urgency", urgency, -checks.MAX_INTEGER)
+        request_id = next(self._ids)
+        tokens = await self._tokens(prompt)
+        room = checks.MAX_TOKEN if self._max_context is None else self._max_context - len(tokens)
+        if room < 0:
+            raise RequestTooLargeError(
+                f"the prompt has {len(tokens)} tokens, but {self._limit} is {self._max_context}"
+            )
+        eos = self._eos if decoding.eos_token_ids is None else decoding.eos_token_ids
+        seed = decoding.seed if isinstance(decoding, Sampling) else 0
+        return Job(
+            request_id=request_id,
+            prompt=tokens,
+            decoding=decoding,
+            max_new_tokens=max(1, min(room, decoding.max_tokens or room)),
+            width=decoding.n if isinstance(decoding, Sampling) else decoding.width,
+            salt=salt,
+            urgency=urgency,
+            eos_token_ids=() if decoding.ignore_eos else checks.integers("eos_token_ids", eos),
+            seed=(secrets.randbits(64) if seed is None else seed % 2**64) - 2**63,
+        )
+
+    def _checked_decoding(self, decoding: object) -> Sampling | BeamSearch:
+        if isinstance(decoding, Sampling):
+            if decoding.stop:
+                self._require_tokenizer("a stop string")
+        elif not isinstance(decoding, BeamSearch):
+            kind = type(decoding).__name__
+            raise ArgumentTypeError(f"decoding must be a Sampling or a BeamSearch, not {kind}")
+        elif decoding.allowed is not None:
+            self._require_in_vocabulary("the trie", decoding.allowed.max_token_id)
+        return decoding
+
+    async def _tokens(self, prompt: Any) -> NDArray[np.int32]:
+        encode: Callable[[Any], list[int]] | None
+        if isinstance(prompt, str):
+            encode, chars = self._require_tokenizer("a text prompt").encode, len(prompt)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            encode, chars = self._require_tokenizer("a chat").encode_chat, len(str(prompt))
+        else:
+            encode, chars = None, 0
+        if encode is not None and chars > _INLINE_CHARS:
+            prompt = await anyio.to_thread.run_sync(encode, prompt, abandon_on_cancel=True)
+        elif encode is not None:
+            prompt = encode(prompt)
+        tokens = token_array(prompt)
+        if not len(tokens):
+            raise InvalidArgumentError("the prompt is empty: it needs at least one token")
+        self._require_in_vocabulary("the prompt", int(tokens.max()))
+        return tokens
+
+    def _require_tokenizer(self, what: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidArgumentError(f"{what} needs a tokenizer, and the engine has none")
+        return self._tokenizer
+
+    def _require_in_vocabulary(self, what: str, token: int) -> None:
+        if self._vocab_size is not None and token >= self._vocab_size:
+            raise InvalidArgumentError(
+                f"{what} has the token id {token}, outside the vocabulary of {self._vocab_size}"
+            )

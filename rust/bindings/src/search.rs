@@ -1,0 +1,116 @@
+//! Beam search's rules, and its trie.
+
+use std::sync::Arc;
+
+use kvgrove_core::search::{BeamSearch, Candidate, Catalogue, EarlyStopping, Rules, TokenTrie};
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
+use pyo3::prelude::*;
+
+use crate::convert::{self, InvalidArgumentError, raise};
+
+type Indices<'py> = Bound<'py, PyArray1<i64>>;
+type Hypothesis = (Vec<u32>, Vec<f32>, f64, bool, Option<u32>);
+
+#[pyclass(frozen, module = "kvgrove._native")]
+pub struct Trie {
+    trie: Arc<TokenTrie>,
+    #[pyo3(get)]
+    entries: usize,
+    #[pyo3(get)]
+    max_token: u32,
+    #[pyo3(get)]
+    nbytes: usize,
+}
+
+#[pymethods]
+impl Trie {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        tokens: &Bound<'_, PyAny>,
+        lengths: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let tokens = convert::naturals(tokens, "the trie's token ids")?;
+        let lengths = convert::naturals(lengths, "lengths")?;
+        let trie = py.detach(|| TokenTrie::new(&tokens, &lengths)).map_err(raise)?;
+        let (entries, max_token, nbytes) = (trie.entries(), trie.max_token(), trie.bytes());
+        Ok(Self { trie: Arc::new(trie), entries, max_token, nbytes })
+    }
+}
+
+#[pyclass(module = "kvgrove._native")]
+pub struct SearchState(BeamSearch);
+
+#[pymethods]
+impl SearchState {
+    #[new]
+    fn new(
+        width: usize,
+        max_tokens: usize,
+        length_penalty: f64,
+        early_stopping: Option<bool>,
+        eos: Vec<u32>,
+        trie: Option<&Trie>,
+        exclude: Vec<u32>,
+    ) -> PyResult<Self> {
+        let mut rules = Rules::new(width, max_tokens);
+        (rules.length_penalty, rules.eos) = (length_penalty, eos);
+        rules.early_stopping = match early_stopping {
+            Some(true) => EarlyStopping::AtOnce,
+            Some(false) => EarlyStopping::WhenUnlikely,
+            None => EarlyStopping::WhenImpossible,
+        };
+        let catalogue = trie.map(|trie| Catalogue::new(Arc::clone(&trie.trie), &exclude));
+        rules.catalogue = catalogue.transpose().map_err(raise)?;
+        BeamSearch::new(rules).map(Self).map_err(raise)
+    }
+
+    fn width(&self) -> usize {
+        self.0.sums().len()
+    }
+
+    fn sums<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<f32>> {
+        PyArray1::from_iter(py, self.0.sums())
+    }
+
+    fn allowed<'py>(&self, py: Python<'py>) -> Option<(Indices<'py>, Indices<'py>)> {
+        Some(indices(py, self.0.allowed()?))
+    }
+
+    fn candidates_needed(&self) -> usize {
+        self.0.candidates_needed()
+    }
+
+    fn advance<'py>(
+        &mut self,
+        beams: &Bound<'py, PyAny>,
+        tokens: &Bound<'py, PyAny>,
+        logprobs: PyReadonlyArray1<'py, f32>,
+    ) -> PyResult<(Indices<'py>, Indices<'py>)> {
+        let (py, logprobs) = (beams.py(), logprobs.as_slice()?);
+        let (beams, tokens) =
+            (convert::sizes(beams, "beams")?, convert::naturals(tokens, "tokens")?);
+        if beams.len() != tokens.len() || beams.len() != logprobs.len() {
+            return Err(InvalidArgumentError::new_err("the candidates' arrays differ in length"));
+        }
+        let candidates: Vec<_> = (beams.into_iter().zip(tokens).zip(logprobs))
+            .map(|((beam, token), &logprob)| Candidate { beam, token, logprob })
+            .collect();
+        let chosen = py.detach(|| self.0.advance(&candidates)).map_err(raise)?;
+        Ok(indices(py, chosen.iter().map(|candidate| (candidate.beam, candidate.token))))
+    }
+
+    fn results(&self, count: usize) -> Vec<Hypothesis> {
+        let results = self.0.results().take(count);
+        results.map(|it| (it.tokens, it.logprobs, it.score, it.truncated, it.entry)).collect()
+    }
+}
+
+fn indices(
+    py: Python<'_>,
+    pairs: impl Iterator<Item = (usize, u32)>,
+) -> (Indices<'_>, Indices<'_>) {
+    let (beams, tokens): (Vec<_>, Vec<_>) =
+        pairs.map(|(beam, token)| (beam as i64, i64::from(token))).unzip();
+    (beams.into_pyarray(py), tokens.into_pyarray(py))
+}

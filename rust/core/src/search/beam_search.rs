@@ -1,0 +1,266 @@
+//! One beam search, by the scoring and stopping rules of transformers.
+//!
+//! A candidate's *sum* is its beam's plus its token's log-probability. Of each step's candidates,
+//! best first:
+//!
+//! - One that ends counts only if it is among the first `width`. It scores
+//!   `sum / length ^ length_penalty`, where the length is its new tokens, a final EOS included. The
+//!   best `width` scores are kept.
+//! - The first `width` that can go on are the next beams.
+//!
+//! Without a catalogue, a candidate either ends, with an EOS, or goes on. With one, EOS means
+//! nothing: a candidate ends if it completes an entry, and also goes on if a longer one continues
+//! it. At the token limit all candidates end.
+
+use std::iter::successors;
+
+use super::Catalogue;
+use super::trie::Node;
+use crate::error::require;
+use crate::{MAX_WIDTH, Result, Token};
+
+/// When a search that has `width` results stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EarlyStopping {
+    /// At once.
+    AtOnce,
+    /// When its best beam, scored at its present length, would not be among them.
+    WhenUnlikely,
+    /// When its best beam could not be among them at any length.
+    WhenImpossible,
+}
+
+/// What to search for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rules {
+    /// The most beams, and the most results.
+    pub width: usize,
+    /// The most new tokens.
+    pub max_tokens: usize,
+    /// Above 0 it favours long results, and below 0 short ones.
+    pub length_penalty: f64,
+    /// When to stop before the token limit.
+    pub early_stopping: EarlyStopping,
+    /// The tokens that end a result.
+    pub eos: Vec<Token>,
+    /// The only sequences to consider.
+    pub catalogue: Option<Catalogue>,
+}
+
+impl Rules {
+    /// transformers' defaults, with no EOS.
+    pub fn new(width: usize, max_tokens: usize) -> Self {
+        Self {
+            width,
+            max_tokens,
+            length_penalty: 1.0,
+            early_stopping: EarlyStopping::WhenUnlikely,
+            eos: Vec::new(),
+            catalogue: None,
+        }
+    }
+}
+
+/// A token that may follow a beam.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    /// The beam's number.
+    pub beam: usize,
+    /// The token.
+    pub token: Token,
+    /// The model's log-probability of the token.
+    pub logprob: f32,
+}
+
+/// A result.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Hypothesis {
+    /// The new tokens.
+    pub tokens: Vec<Token>,
+    /// One for each token.
+    pub logprobs: Vec<f32>,
+    /// Their sum, under the length penalty.
+    pub score: f64,
+    /// Whether the token limit cut it off.
+    pub truncated: bool,
+    /// The index of the catalogue's entry that it is.
+    pub entry: Option<u32>,
+}
+
+/// A token of some history, and the index in `links` of the one before it.
+#[derive(Clone, Copy, Debug)]
+struct Link {
+    token: Token,
+    logprob: f32,
+    before: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+struct Beam {
+    sum: f32,
+    last: Option<usize>,
+    node: Node,
+}
+
+#[derive(Debug)]
+struct Finished {
+    score: f64,
+    last: Link,
+    truncated: bool,
+    entry: Option<u32>,
+}
+
+/// The state of a search. It starts with one beam: the prompt.
+#[derive(Debug)]
+pub struct BeamSearch {
+    rules: Rules,
+    /// The number of tokens that each beam has.
+    depth: usize,
+    beams: Vec<Beam>,
+    links: Vec<Link>,
+    /// Best first.
+    finished: Vec<Finished>,
+    /// With a catalogue: each beam and token that it allows next, ascending, and where that leads.
+    allowed: Vec<((usize, Token), Node)>,
+}
+
+impl BeamSearch {
+    /// Starts a search.
+    pub fn new(rules: Rules) -> Result<Self> {
+        let width = rules.width;
+        require!((1..=MAX_WIDTH).contains(&width), "width must be 1 to {MAX_WIDTH}, not {width}");
+        require!(rules.max_tokens > 0, "max_tokens must be at least 1");
+        let node = rules.catalogue.as_ref().map(Catalogue::root).unwrap_or_default();
+        let mut search = Self {
+            rules,
+            depth: 0,
+            beams: vec![Beam { sum: 0.0, last: None, node }],
+            links: Vec::new(),
+            finished: Vec::new(),
+            allowed: Vec::new(),
+        };
+        search.list_allowed();
+        Ok(search)
+    }
+
+    /// The sum of each beam. There is none once the search has stopped.
+    pub fn sums(&self) -> impl ExactSizeIterator<Item = f32> {
+        self.beams.iter().map(|beam| beam.sum)
+    }
+
+    /// With a catalogue, every candidate that the next step must be given: its beam and its token.
+    pub fn allowed(&self) -> Option<impl ExactSizeIterator<Item = (usize, Token)>> {
+        self.rules.catalogue.is_some().then(|| self.allowed.iter().map(|(step, _)| *step))
+    }
+
+    /// Without one, how many of the candidates with the highest sums are enough.
+    pub fn candidates_needed(&self) -> usize {
+        self.rules.width * (1 + self.rules.eos.len())
+    }
+
+    /// Takes a step, and returns the candidates that are the next beams: none if the search stops.
+    pub fn advance(&mut self, candidates: &[Candidate]) -> Result<Vec<Candidate>> {
+        let ranked = self.rank(candidates)?;
+        self.depth += 1;
+        let (width, at_limit) = (self.rules.width, self.depth >= self.rules.max_tokens);
+        let (mut beams, mut chosen) = (Vec::new(), Vec::new());
+        for (rank, (sum, candidate, node)) in ranked.into_iter().enumerate() {
+            if rank >= width && (at_limit || beams.len() == width) {
+                break;
+            }
+            let Candidate { beam, token, logprob } = candidate;
+            let link = Link { token, logprob, before: self.beams[beam].last };
+            let is_eos = self.rules.catalogue.is_none() && self.rules.eos.contains(&token);
+            let (entry, goes_on) = match &self.rules.catalogue {
+                Some(catalogue) => catalogue.outlook(node.clone(), self.depth),
+                None => (None, !is_eos),
+            };
+            let complete = is_eos || entry.is_some();
+            if rank < width && (complete || at_limit) {
+                let score = self.score(sum, self.depth);
+                self.finished.push(Finished { score, last: link, truncated: !complete, entry });
+            }
+            if goes_on && !at_limit {
+                beams.push(Beam { sum, last: Some(self.links.len()), node });
+                self.links.push(link);
+                chosen.push(candidate);
+            }
+        }
+        self.finished.sort_by(|left, right| right.score.total_cmp(&left.score));
+        self.finished.truncate(width);
+        self.beams = beams;
+        if self.should_stop() {
+            self.beams.clear();
+            chosen.clear();
+        }
+        self.list_allowed();
+        Ok(chosen)
+    }
+
+    /// The results so far, best first.
+    pub fn results(&self) -> impl Iterator<Item = Hypothesis> {
+        self.finished.iter().map(|finished| {
+            let history = successors(Some(finished.last), |link| Some(self.links[link.before?]));
+            let (mut tokens, mut logprobs): (Vec<_>, Vec<_>) =
+                history.map(|link| (link.token, link.logprob)).unzip();
+            tokens.reverse();
+            logprobs.reverse();
+            let Finished { score, truncated, entry, .. } = *finished;
+            Hypothesis { tokens, logprobs, score, truncated, entry }
+        })
+    }
+
+    /// The possible candidates with their sums and nodes, best first.
+    fn rank(&self, candidates: &[Candidate]) -> Result<Vec<(f32, Candidate, Node)>> {
+        if let Some(allowed) = self.allowed() {
+            let given = candidates.iter().map(|candidate| (candidate.beam, candidate.token));
+            require!(allowed.eq(given), "the candidates are not those that the catalogue allows");
+        }
+        let mut ranked = Vec::with_capacity(candidates.len());
+        for (index, &candidate) in candidates.iter().enumerate() {
+            let (beam, beams) = (candidate.beam, self.beams.len());
+            require!(beam < beams, "a candidate follows beam {beam}, but there are {beams}");
+            let sum = self.beams[beam].sum + candidate.logprob;
+            let node = self.allowed.get(index).map(|(_, node)| node.clone()).unwrap_or_default();
+            if sum.is_finite() {
+                ranked.push((sum, candidate, node));
+            }
+        }
+        ranked.sort_unstable_by(|(left_sum, left, _), (right_sum, right, _)| {
+            let by_place = || (left.beam, left.token).cmp(&(right.beam, right.token));
+            right_sum.total_cmp(left_sum).then_with(by_place)
+        });
+        Ok(ranked)
+    }
+
+    fn score(&self, sum: f32, length: usize) -> f64 {
+        f64::from(sum) / (length as f64).powf(self.rules.length_penalty)
+    }
+
+    fn should_stop(&self) -> bool {
+        let (Some(best), Some(worst)) =
+            (self.beams.first(), self.finished.get(self.rules.width - 1))
+        else {
+            return false;
+        };
+        let length = match self.rules.early_stopping {
+            EarlyStopping::AtOnce => return true,
+            EarlyStopping::WhenImpossible if self.rules.length_penalty > 0.0 => {
+                self.rules.max_tokens
+            }
+            _ => self.depth,
+        };
+        self.score(best.sum, length) <= worst.score
+    }
+
+    fn list_allowed(&mut self) {
+        self.allowed.clear();
+        let Some(catalogue) = &self.rules.catalogue else { return };
+        for (number, beam) in self.beams.iter().enumerate() {
+            let children = catalogue.children(beam.node.clone(), self.depth);
+            self.allowed.extend(children.map(|(token, node)| ((number, token), node)));
+        }
+    }
+}
