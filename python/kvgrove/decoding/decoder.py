@@ -1,6 +1,7 @@
 """The engine's decode phase: from a step's logits to what its commit needs and its callers get."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from kvgrove.decoding import logprobs, samples, searches
 from kvgrove.decoding.sampler import Draw
 from kvgrove.decoding.searches import Search
-from kvgrove.decoding.transcript import Transcript
+from kvgrove.decoding.transcript import Transcript, transcribe
 from kvgrove.errors import ModelError
 from kvgrove.request.batch import Plan
 from kvgrove.request.beam_search import BeamSearch
@@ -26,6 +27,8 @@ class Decoder:
 
     def __init__(self, detokenize: Callable[[list[int]], str] | None) -> None:
         self._detokenize = detokenize
+        self._text: str | Callable[[list[int]], str]
+        self._text = partial(transcribe, detokenize) if detokenize else ""
         self._searches: dict[Job, Search] = {}
         self._transcripts: dict[Job, list[Transcript]] = {}
         self._model_id: str | None = None
@@ -39,7 +42,7 @@ class Decoder:
                 index=index,
                 logprobs=None if options.logprobs is None else [],
                 top_logprobs=None if options.logprobs is None else [],
-                _text=self._detokenize or "",
+                _text=self._text,
             )
             for index in range(options.n)
         ]
@@ -172,7 +175,7 @@ class Decoder:
     def _conclude(self, job: Job, outputs: list[Output]) -> None:
         job.outputs, job.finished = outputs, True
         for output in outputs:
-            output._text = self._detokenize or ""
+            output._text = self._text
         if job.deltas is not None:
             job.deltas += [self._delta(it, len(it.token_ids), it.text) for it in outputs]
 

@@ -61,3 +61,17 @@ class Transcript:
             if any(stop.startswith(text[start:]) for stop in self._stop):
                 return start
         return len(text)
+
+
+def transcribe(decode: Callable[[list[int]], str], tokens: list[int]) -> str:
+    """Return the text that streaming the tokens would have given.
+
+    That is what they decode to, unless some bytes are not a character. Some tokenizers then spoil
+    the characters before those too, which a stream has sent already.
+    """
+    if _INCOMPLETE not in (text := decode(tokens)):
+        return text
+    transcript = Transcript(decode, ())
+    for count, token in enumerate(tokens, 1):
+        transcript.add([token], is_last=count == len(tokens))
+    return transcript.text

@@ -117,7 +117,7 @@ class Loop:
 
     async def _next_plan(self) -> Plan | None:
         """Wait until something can run, and return its plan, or `None` if the loop is to stop."""
-        stalled_s = 0.0
+        stalled, deadline = None, 0.0
         while True:
             await self._changed.until(lambda: self.stopping or (self._tickets and not self._pauses))
             if self.stopping:
@@ -127,11 +127,12 @@ class Loop:
                 self._settle(self._scheduler.failed.pop())
             if plan.jobs:
                 return plan
-            if stalled_s >= _STALL_S and self._scheduler.waiting:
-                self._give_up(self._scheduler.waiting.first())
-                continue
+            first = self._scheduler.waiting.first() if self._scheduler.waiting else None
+            if first is not stalled:
+                stalled, deadline = first, anyio.current_time() + _STALL_S
+            if first is not None and anyio.current_time() >= deadline:
+                self._give_up(first)
             await anyio.sleep(_STALL_POLL_S)
-            stalled_s = stalled_s + _STALL_POLL_S if self._tickets else 0
 
     async def _step(self, plan: Plan) -> None:
         for job in plan.jobs:

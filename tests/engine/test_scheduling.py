@@ -1,0 +1,180 @@
+"""Who runs when: batching, policies, urgency, preemption and the bounded queue."""
+
+import asyncio
+
+import pytest
+
+import kvgrove as kg
+from tests.support import Checksum, advance, greedy, new_engine, random_tokens, until
+
+POLICIES = pytest.mark.parametrize("policy", ["max_utilization", "guaranteed_no_evict"])
+
+
+def prompt(count, seed):
+    return [seed % 61, *random_tokens(count - 1, seed, Checksum.vocab_size)]
+
+
+async def checked(engine, model, tokens, max_tokens, **options):
+    result = await engine.generate(tokens, greedy(max_tokens), **options)
+    assert result.outputs[0].token_ids == model.expected(tokens, max_tokens)
+    return result
+
+
+async def test_steps_stay_within_their_limits_and_decoding_is_never_held_up(device):
+    shapes = []
+    model = Checksum(device, lambda step: shapes.append(step.query_starts.diff().tolist()))
+    async with new_engine(model, max_batch_size=3, max_step_tokens=32) as engine:
+        sizes = [(2, 30), (200, 3), (50, 3), (7, 3), (90, 3)]
+        await asyncio.gather(*(checked(engine, model, prompt(n, n), new) for n, new in sizes))
+        stats = engine.stats()
+    assert max(map(len, shapes)) == 3
+    assert max(map(sum, shapes)) == 32
+    assert shapes[:3] == [[2, 30], [1, 31], [1, 31]]
+    assert stats.computed_tokens == sum(map(sum, shapes)) == sum(n + new - 1 for n, new in sizes)
+    assert (stats.steps, stats.waiting, stats.running) == (len(shapes), 0, 0)
+    assert stats.steps == 30
+
+
+@POLICIES
+@pytest.mark.parametrize("max_step_tokens", [50, 2048])
+async def test_requests_that_arrive_together_compute_their_prefix_once(
+    device, policy, max_step_tokens
+):
+    model, shared = Checksum(device), prompt(320, 0)
+    async with new_engine(model, 640, policy=policy, max_step_tokens=max_step_tokens) as engine:
+        prompts = [shared + prompt(8, seed) for seed in range(12)]
+        results = await asyncio.gather(*(checked(engine, model, it, 8) for it in prompts))
+        assert [result.cached_tokens for result in results] == [0] + [320] * 11
+        assert engine.stats().computed_tokens == 320 + 12 * 15
+        assert engine.stats().steps < 20
+
+
+async def test_requests_with_other_salts_do_not_wait_for_each_other(device):
+    model = Checksum(device)
+    async with new_engine(model) as engine:
+        requests = (checked(engine, model, prompt(64, 0), 1, salt=salt) for salt in "abc")
+        assert [result.cached_tokens for result in await asyncio.gather(*requests)] == [0, 0, 0]
+        assert engine.stats().steps == 1
+
+
+@POLICIES
+async def test_requests_that_each_fit_alone_all_finish(device, policy):
+    model = Checksum(device)
+    async with new_engine(model, 256, policy=policy) as engine:
+        await asyncio.gather(*(checked(engine, model, prompt(40, seed), 150) for seed in range(8)))
+        assert (engine.stats().preemptions > 0) == (policy == "max_utilization")
+        assert engine.stats().steps <= 8 * 150
+        assert engine.cache.stats().live_blocks == 0
+
+
+async def test_no_evict_runs_as_many_as_can_finish(device):
+    widths = []
+    model = Checksum(device, lambda step: widths.append(len(step.seq_lens)))
+    async with new_engine(model, 256, policy="guaranteed_no_evict") as engine:
+        await asyncio.gather(*(checked(engine, model, prompt(5, it), 50 + it) for it in range(8)))
+    assert max(widths) == 4
+    assert widths[:100] == [4] * 100
+
+
+@POLICIES
+async def test_output_that_outgrows_the_pool_ends_with_length(device, policy):
+    model, tokens = Checksum(device), prompt(256, 0)
+    async with new_engine(model, 256, policy=policy) as engine:
+        for count in range(200, 257):
+            output = (await engine.generate(tokens[:count], greedy(32))).outputs[0]
+            assert output.token_ids == model.expected(tokens[:count], min(32, 257 - count))
+            assert output.finish_reason == "length"
+        assert engine.stats().preemptions == 0
+
+
+async def test_an_oversize_prompt_fails_at_once_and_blocks_nobody(device):
+    model = Checksum(device)
+    async with new_engine(model, 256) as engine:
+        await checked(engine, model, prompt(200, 1), 1)
+        async with engine.paused():
+            with pytest.raises(kg.RequestTooLargeError, match=r"1000 tokens.*256 tokens"):
+                await engine.generate(prompt(1000, 0))
+        assert (await checked(engine, model, prompt(200, 1), 1)).cached_tokens == 199
+
+
+async def test_urgency_goes_first_and_then_arrival(device):
+    model, order = Checksum(device), []
+
+    async def request(name, urgency):
+        await checked(engine, model, prompt(5, 0), 2, urgency=urgency)
+        order.append(name)
+
+    async with new_engine(model, max_batch_size=1) as engine:
+        await asyncio.gather(*map(request, "abcde", [0, -1, 5, 0, 5]))
+    assert "".join(order) == "ceadb"
+
+
+@POLICIES
+async def test_only_max_utilization_preempts_for_an_urgent_request(device, policy):
+    model = Checksum(device)
+    async with new_engine(model, 512, policy=policy) as engine:
+        slow = asyncio.create_task(checked(engine, model, prompt(300, 0), 200))
+        await until(lambda: engine.stats().steps)
+        await checked(engine, model, prompt(300, 1), 2, urgency=1)
+        assert engine.stats().preemptions == (policy == "max_utilization")
+        assert slow.done() == (policy == "guaranteed_no_evict")
+        await slow
+
+
+@POLICIES
+async def test_a_large_request_is_not_starved_by_a_stream_of_small_ones(device, policy):
+    model, answered = Checksum(device), []
+
+    async def small_ones(seed):
+        while not large.done():
+            answered.append(await checked(engine, model, prompt(20, seed), 5 + seed))
+
+    async def large_one():
+        await until(lambda: answered)
+        start = len(answered)
+        await checked(engine, model, prompt(240, 50), 10)
+        return len(answered) - start
+
+    async with new_engine(model, 256, policy=policy) as engine:
+        large = asyncio.create_task(large_one())
+        await asyncio.gather(*map(small_ones, range(4)))
+        assert await large <= 8
+
+
+async def test_the_queue_is_bounded(device):
+    model = Checksum(device)
+    async with new_engine(model, max_waiting=2) as engine:
+        async with engine.paused():
+            tasks = [
+                asyncio.create_task(checked(engine, model, prompt(5, it), 3)) for it in range(6)
+            ]
+            await asyncio.sleep(0.01)
+            assert (engine.stats().waiting, engine.stats().steps) == (2, 0)
+            with pytest.raises(kg.QueueFullError, match="max_waiting=2"):
+                await engine.generate([1], wait=False)
+            for _ in range(2):
+                tasks.pop(1).cancel()
+            await asyncio.sleep(0.01)
+            assert engine.stats().waiting == 2
+        await asyncio.gather(*tasks)
+        await checked(engine, model, [1], 3, wait=False)
+
+
+@POLICIES
+async def test_a_pinned_prefix_leaves_less_room_but_hangs_nothing(device, policy, monkeypatch):
+    monkeypatch.setattr("kvgrove.engine.loop._STALL_S", 0.2)
+    model = Checksum(device)
+    async with new_engine(model, 256, policy=policy) as engine:
+        with engine.cache.open([60] * 128, salt="pinned") as pinned:
+            advance(engine.cache, pinned)
+            async with engine.stream(prompt(100, 0), greedy(None)) as stream:
+                deltas = [delta async for delta in stream]
+            assert [it for delta in deltas for it in delta.token_ids] == model.expected(
+                prompt(100, 0), 29
+            )
+            assert deltas[-1].finish_reason == "length"
+            with pytest.raises(kg.CacheFullError, match="hold 8 of the cache's 16 blocks"):
+                await engine.generate(prompt(200, 1))
+            later = asyncio.create_task(checked(engine, model, prompt(200, 1), 3))
+            await until(lambda: engine.stats().waiting)
+        await later

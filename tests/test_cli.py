@@ -1,0 +1,97 @@
+"""`kvgrove generate`, over a tiny chat model in a folder."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from kvgrove.cli.main import main
+from tests.decoding.test_text import byte_level
+from tests.tiny import stock_greedy, tiny_model
+
+TEMPLATE = "{% for it in messages %}{{ it.role }}: {{ it.content }}\n{% endfor %}assistant:"
+SYSTEM = "Answer in few words, and in plain ones, whatever the question may be."
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory, device):
+    """The flags that name the model, and a function from a prompt to its stock answer."""
+    folder, model = tmp_path_factory.mktemp("model"), tiny_model("llama", vocab_size=275)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_level(), chat_template=TEMPLATE
+    )
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    flags = ["--model", str(folder), "--device", str(device), "--dtype", "float32"]
+    flags += ["--max-tokens", "9", "--cache-bytes", "1MiB"]
+    return flags, lambda text: tokenizer.decode(stock_greedy(model, tokenizer.encode(text), 9))
+
+
+def generate(capsys, *arguments):
+    capsys.readouterr()
+    status = main(["generate", *arguments])
+    return status, *capsys.readouterr()
+
+
+def test_answers_stream_in_order_and_reuse_is_reported(chat, capsys):
+    flags, stock = chat
+    status, out, err = generate(capsys, *flags, "--system", SYSTEM, "One?", "[b]Two?")
+    answers = {it: stock(f"system: {SYSTEM}\nuser: {it}\nassistant:") for it in ("One?", "[b]Two?")}
+    assert (status, out) == (0, "".join(f"> {it}\n{text}\n\n" for it, text in answers.items()))
+    assert err.startswith("18 new tokens")
+    assert re.search(r"tokens per second\. [67]\d of 188 prompt tokens were reused", err)
+
+
+def test_json_is_all_that_is_printed(chat, capsys):
+    flags, stock = chat
+    (answer,) = json.loads(generate(capsys, *flags, "--json", "--raw", "Hello")[1])
+    assert (answer["prompt"], answer["outputs"][0]["text"]) == ("Hello", stock("Hello"))
+
+
+def test_sampling_and_beam_flags(chat, capsys):
+    def outputs(*more):
+        return json.loads(generate(capsys, *chat[0], "--json", *more, "Hello")[1])[0]["outputs"]
+
+    samples = outputs("--seed", "1", "--top-p", "0.9", "-n", "2")
+    assert samples == outputs("--seed", "1", "--top-p", "0.9", "-n", "2")
+    assert samples[0] != samples[1]
+    beams = outputs("--beams", "3")
+    text = generate(capsys, *chat[0], "--beams", "3", "Hello")[1]
+    assert text == "".join(
+        f"[{at}, score {it['score']:.4f}] {it['text']}\n" for at, it in enumerate(beams, 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--model", "./no-such-folder", "Hi"], "no-such-folder"),
+        (["--temperature", "-1", "Hi"], "temperature"),
+        (["--beams", "2", "--top-k", "3", "Hi"], "--top-k"),
+        (["x" * 3000], "context"),
+        ([""], "empty"),
+    ],
+)
+def test_an_error_is_one_line(chat, capsys, arguments, cause):
+    status, out, err = generate(capsys, *chat[0], *arguments)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
+
+
+@pytest.mark.weights
+def test_an_unknown_model_name_is_one_line():
+    command = [
+        sys.executable,
+        "-m",
+        "kvgrove",
+        "generate",
+        "--model",
+        "kvgrove/no-such-model",
+        "Hi",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert done.stderr.startswith("kvgrove: cannot load kvgrove/no-such-model")

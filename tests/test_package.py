@@ -1,0 +1,29 @@
+"""The names that the package exports."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import kvgrove as kg
+
+
+def test_type_checkers_and_programs_see_the_same_names():
+    imports = [
+        it
+        for it in ast.walk(ast.parse(Path(kg.__file__).read_text()))
+        if isinstance(it, ast.ImportFrom)
+    ]
+    declared = {alias.asname: it.module for it in imports for alias in it.names if alias.asname}
+    del declared["__version__"]
+    assert {name: getattr(kg, name).__module__ for name in kg.__all__} == declared
+
+
+def test_transformers_is_imported_only_when_a_model_is_loaded():
+    program = """if True:
+        import sys, kvgrove.cli.main
+        assert "torch" not in sys.modules
+        from kvgrove import *
+        assert "transformers" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
