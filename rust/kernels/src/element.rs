@@ -36,11 +36,11 @@ pub(crate) trait Element: Copy + Default + Send + Sync {
     /// Rounds to nearest. The slices are equally long.
     fn narrow(from: &[f32], to: &mut [Self]);
 
-    /// Half 0 or half 1 of a chunk.
+    /// The two halves of a chunk.
     ///
     /// # Safety
     /// `2 * S::LANES` elements at `chunk` must be readable.
-    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector;
+    unsafe fn load_chunk<S: Simd>(simd: S, chunk: *const Self) -> [S::Vector; 2];
 
     /// Puts the lanes of a chunk's halves in the order of its elements.
     #[inline(always)]
@@ -58,11 +58,7 @@ pub(crate) trait Element: Copy + Default + Send + Sync {
         // SAFETY: every read and write is below `to.len()`.
         unsafe {
             for i in (0..whole).step_by(2 * S::LANES) {
-                let chunk = from.add(i);
-                let halves = [
-                    Self::load_half(simd, chunk, 0),
-                    Self::load_half(simd, chunk, 1),
-                ];
+                let halves = Self::load_chunk(simd, from.add(i));
                 to.as_mut_ptr()
                     .add(i)
                     .cast::<[S::Vector; 2]>()
@@ -87,9 +83,9 @@ impl Element for f32 {
     }
 
     #[inline(always)]
-    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector {
-        // SAFETY: either half is within the chunk.
-        unsafe { simd.load(chunk.add(half * S::LANES)) }
+    unsafe fn load_chunk<S: Simd>(simd: S, chunk: *const Self) -> [S::Vector; 2] {
+        // SAFETY: both halves are within the chunk.
+        unsafe { [simd.load(chunk), simd.load(chunk.add(S::LANES))] }
     }
 }
 
@@ -105,9 +101,9 @@ impl Element for f16 {
     }
 
     #[inline(always)]
-    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector {
-        // SAFETY: either half is within the chunk.
-        unsafe { simd.load_f16(chunk.add(half * S::LANES)) }
+    unsafe fn load_chunk<S: Simd>(simd: S, chunk: *const Self) -> [S::Vector; 2] {
+        // SAFETY: both halves are within the chunk.
+        unsafe { [simd.load_f16(chunk), simd.load_f16(chunk.add(S::LANES))] }
     }
 }
 
@@ -123,13 +119,15 @@ impl Element for bf16 {
     }
 
     #[inline(always)]
-    unsafe fn load_half<S: Simd>(simd: S, chunk: *const Self, half: usize) -> S::Vector {
+    unsafe fn load_chunk<S: Simd>(simd: S, chunk: *const Self) -> [S::Vector; 2] {
         // SAFETY: a chunk of bf16 is as large as a vector, whose loads need no alignment.
         let pairs = unsafe { simd.load(chunk.cast()) };
-        if (half == 0) == cfg!(target_endian = "little") {
-            simd.shift_bits_left::<16>(pairs)
+        let low = simd.shift_bits_left::<16>(pairs);
+        let high = simd.and_bits(pairs, simd.splat(f32::from_bits(0xffff_0000)));
+        if cfg!(target_endian = "little") {
+            [low, high]
         } else {
-            simd.and_bits(pairs, simd.splat(f32::from_bits(0xffff_0000)))
+            [high, low]
         }
     }
 

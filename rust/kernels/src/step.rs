@@ -113,16 +113,25 @@ impl History {
         })
     }
 
+    /// The slot of `position`, and how many positions from it on lie side by side.
     #[inline(always)]
-    pub fn slot(&self, position: usize) -> Slot {
-        let block = match position.checked_sub(self.indirect_start) {
-            None => self.blocks[position >> self.log2_tokens_per_block],
-            Some(i) => self.indirect[i],
+    pub fn run(&self, position: usize) -> (Slot, usize) {
+        let tokens_per_block = 1 << self.log2_tokens_per_block;
+        let offset = position & (tokens_per_block - 1);
+        let (block, count) = match position.checked_sub(self.indirect_start) {
+            Some(i) => (self.indirect[i], 1),
+            None => (
+                self.blocks[position >> self.log2_tokens_per_block],
+                (tokens_per_block - offset).min(self.indirect_start - position),
+            ),
         };
-        Slot {
-            block: block as usize,
-            offset: position & ((1 << self.log2_tokens_per_block) - 1),
-        }
+        (
+            Slot {
+                block: block as usize,
+                offset,
+            },
+            count,
+        )
     }
 }
 

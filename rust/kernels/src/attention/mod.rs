@@ -15,13 +15,14 @@ mod schedule;
 mod wide;
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use half::{bf16, f16};
 
 use crate::element::{Dtype, Element};
 use crate::error::{Result, require};
 use crate::pool::Layer;
-use crate::simd::{Isa, Kernel, Simd, math};
+use crate::simd::{Isa, Kernel, Simd, math, prefetch};
 use crate::step::Step;
 use crate::tensor::Tensor;
 use crate::threads;
@@ -147,6 +148,20 @@ impl Inputs<'_> {
                     .min(self.step.positions[token] + 1);
                 let heads = kv_head * self.group..(kv_head + 1) * self.group;
                 columns.extend(heads.map(|head| Column { token, head, end }));
+            }
+        }
+    }
+
+    /// Asks the cache for the K and V that a task reads at `positions`.
+    #[inline(always)]
+    fn prefetch(&self, task: &Task, positions: Range<usize>) {
+        let history = &self.step.histories[task.segment.row];
+        for position in positions {
+            let (slot, _) = history.run(position);
+            for plane in [&self.layer.keys, &self.layer.values] {
+                for head in task.kv_heads.clone() {
+                    prefetch(plane.at(slot, head), plane.token_stride);
+                }
             }
         }
     }

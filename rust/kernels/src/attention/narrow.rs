@@ -15,12 +15,13 @@ use super::results::{NO_REFERENCE, Part, Results};
 use super::schedule::{Task, pieces};
 use super::{Column, Inputs};
 use crate::element::Element;
-use crate::pool::{LayerShape, MAX_HEAD_DIM, Plane};
+use crate::pool::{Layer, LayerShape, MAX_HEAD_DIM, Plane, Slot};
 use crate::simd::{Simd, math, prefetch};
 use crate::step::History;
 
 /// Positions in a tile.
 pub(super) const TILE: usize = 16;
+const MAX_PASS_COLUMNS: usize = 4;
 /// A score may exceed its column's reference by this much, so that references seldom move.
 const HEADROOM: f32 = 16.0;
 
@@ -29,24 +30,30 @@ pub(super) fn suits(shape: LayerShape, columns: usize, lanes: usize) -> bool {
     shape.key_dim.min(shape.value_dim) >= 2 * lanes && columns < 2 * lanes
 }
 
-/// Where a tile's K, or its V, lies for one head. Positions past the end repeat the last.
-#[derive(Clone, Copy)]
-struct Tile([*const u8; TILE]);
+/// Where the K, or the V, of a tile's positions lie for head 0.
+type Tile = [*const u8; TILE];
 
-impl Tile {
-    #[inline(always)]
-    fn keys_and_values(inputs: &Inputs, history: &History, start: usize, end: usize) -> [Self; 2] {
-        let (mut keys, mut values) = (
-            Self([std::ptr::null(); TILE]),
-            Self([std::ptr::null(); TILE]),
-        );
+/// Finds the K and V of up to `TILE` positions. The other entries repeat the first position.
+#[inline(always)]
+fn locate(layer: &Layer, history: &History, positions: &Range<usize>) -> [Tile; 2] {
+    let (first, run) = history.run(positions.start);
+    let (keys, values) = (&layer.keys, &layer.values);
+    let mut tiles = [
+        [keys.at(first, 0).cast_const(); TILE],
+        [values.at(first, 0).cast_const(); TILE],
+    ];
+    if run >= TILE && positions.len() == TILE {
         for i in 0..TILE {
-            let slot = history.slot((start + i).min(end - 1));
-            keys.0[i] = inputs.layer.keys.at(slot, 0);
-            values.0[i] = inputs.layer.values.at(slot, 0);
+            tiles[0][i] = tiles[0][i].wrapping_add(i * keys.token_stride);
+            tiles[1][i] = tiles[1][i].wrapping_add(i * values.token_stride);
         }
-        [keys, values]
+    } else {
+        for (i, position) in positions.clone().enumerate() {
+            let (slot, _) = history.run(position);
+            (tiles[0][i], tiles[1][i]) = (keys.at(slot, 0), values.at(slot, 0));
+        }
     }
+    tiles
 }
 
 /// One pass of some columns over one head of a tile.
@@ -60,29 +67,37 @@ struct Pass<'a> {
     column: usize,
 }
 
-/// A thread's working memory. Heads are kept as `[column, half, chunk]`.
+impl Pass<'_> {
+    #[inline(always)]
+    fn prefetch(&mut self, bytes: usize) {
+        prefetch(self.ahead, bytes);
+        self.ahead = self.ahead.wrapping_add(bytes);
+    }
+}
+
+/// A thread's working memory. Heads are kept as `[column, chunk]`.
 pub(super) struct Narrow<'a, S: Simd, E> {
     simd: S,
     inputs: &'a Inputs<'a>,
     key_chunks: usize,
     value_chunks: usize,
     columns: Vec<Column>,
-    queries: Vec<S::Vector>,
+    queries: Vec<[S::Vector; 2]>,
     /// `[column, TILE]` floats: a tile's scores, and then its weights.
     scores: Vec<S::Vector>,
     references: Vec<f32>,
     /// For each column, lanes that add up to the sum of its weights.
     sums: Vec<S::Vector>,
-    values: Vec<S::Vector>,
+    values: Vec<[S::Vector; 2]>,
     element: PhantomData<E>,
 }
 
 impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
     const CHUNK: usize = 2 * S::LANES;
-    const HALF_BYTES: usize = S::LANES * size_of::<E>();
+    const CHUNK_BYTES: usize = Self::CHUNK * size_of::<E>();
     const TILE_VECTORS: usize = TILE / S::LANES;
-    /// A pass keeps 4 sums and 1 operand in registers for each of its columns.
-    const MAX_PASS_COLUMNS: usize = if S::REGISTERS >= 32 { 4 } else { 3 };
+    /// How many sums a loop keeps in registers. With more, the compiler spills some.
+    const MAX_SUMS: usize = S::REGISTERS / 2;
 
     pub fn new(simd: S, inputs: &'a Inputs) -> Self {
         Self {
@@ -102,25 +117,24 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
 
     /// Runs a task of the schedule, which this kernel [`suits`].
     pub fn run(&mut self, task: &Task, results: &Results<E>) {
-        let (simd, inputs) = (self.simd, self.inputs);
-        let history = &inputs.step.histories[task.segment.row];
+        let (simd, layer) = (self.simd, self.inputs.layer);
+        let history = &self.inputs.step.histories[task.segment.row];
         let Range { start, end } = task.segment.positions;
         simd.enable(
             #[inline(always)]
             || {
                 self.begin(task);
-                let mut next = Tile::keys_and_values(inputs, history, start, end);
                 for positions in pieces(start..end, TILE) {
-                    let [keys, values] = next;
-                    next = Tile::keys_and_values(inputs, history, positions.end, end);
+                    let [keys, values] = &locate(layer, history, &positions);
+                    let next = self.look_ahead(task, &positions);
                     simd.enable(
                         #[inline(always)]
-                        || self.score_heads(task, &keys, &next[0], positions.len()),
+                        || self.score_heads(task, keys, next, positions.len()),
                     );
                     self.weigh(positions.start);
                     simd.enable(
                         #[inline(always)]
-                        || self.add_heads(task, &values, &next[1], positions.len()),
+                        || self.add_heads(task, values, next, positions.len()),
                     );
                 }
                 self.end(task, results);
@@ -136,7 +150,7 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         refill(&mut self.scores, columns * Self::TILE_VECTORS, zero);
         refill(&mut self.references, columns, NO_REFERENCE);
         refill(&mut self.sums, columns, zero);
-        refill(&mut self.values, columns * 2 * self.value_chunks, zero);
+        refill(&mut self.values, columns * self.value_chunks, [zero; 2]);
 
         let factor = simd.splat(self.inputs.scoring.query_factor());
         let (last, overlap) = (
@@ -145,22 +159,35 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         );
         let mut query = [E::default(); MAX_HEAD_DIM];
         self.queries.clear();
-        self.queries.reserve(columns * 2 * self.key_chunks);
+        self.queries.reserve(columns * self.key_chunks);
         for &column in &self.columns {
             self.inputs.query(column, &mut query);
             if overlap > 0 {
                 query.copy_within(last..dim, last + overlap);
                 query[last..last + overlap].fill(E::default());
             }
-            for half in 0..2 {
-                for chunk in query.chunks_exact(Self::CHUNK).take(self.key_chunks) {
-                    // SAFETY: the slice is one chunk.
-                    self.queries.push(
-                        simd.mul(unsafe { E::load_half(simd, chunk.as_ptr(), half) }, factor),
-                    );
-                }
+            for chunk in query.chunks_exact(Self::CHUNK).take(self.key_chunks) {
+                // SAFETY: the slice is one chunk.
+                let [a, b] = unsafe { E::load_chunk(simd, chunk.as_ptr()) };
+                self.queries
+                    .push([simd.mul(a, factor), simd.mul(b, factor)]);
             }
         }
+    }
+
+    /// The slot from which to prefetch a whole tile while the one at `positions` is read. If the
+    /// next tile is scattered or short, it is prefetched here instead.
+    #[inline(always)]
+    fn look_ahead(&self, task: &Task, positions: &Range<usize>) -> Slot {
+        let history = &self.inputs.step.histories[task.segment.row];
+        let next = positions.end..task.segment.positions.end.min(positions.end + TILE);
+        if next.len() == TILE
+            && let (slot, TILE..) = history.run(next.start)
+        {
+            return slot;
+        }
+        self.inputs.prefetch(task, next);
+        history.run(positions.start).0
     }
 
     /// The passes over a tile, and how many columns each takes.
@@ -170,11 +197,11 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         task: &Task,
         plane: &Plane,
         tile: &'t Tile,
-        next: &Tile,
+        next: Slot,
     ) -> impl Iterator<Item = (Pass<'t>, usize)> + use<'t, S, E> {
         let per_head = task.segment.tokens.len() * self.inputs.group;
-        let width = per_head.div_ceil(per_head.div_ceil(Self::MAX_PASS_COLUMNS));
-        let (stride, next, columns) = (plane.head_stride, next.0[0], self.columns.len());
+        let width = per_head.div_ceil(per_head.div_ceil(MAX_PASS_COLUMNS));
+        let (stride, next, columns) = (plane.head_stride, plane.at(next, 0), self.columns.len());
         let (mut column, mut head_end, mut head_bytes) =
             (0, per_head, task.kv_heads.start * stride);
         std::iter::from_fn(move || {
@@ -196,7 +223,7 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
     }
 
     #[inline(always)]
-    fn score_heads(&mut self, task: &Task, keys: &Tile, next: &Tile, count: usize) {
+    fn score_heads(&mut self, task: &Task, keys: &Tile, next: Slot, count: usize) {
         for (pass, columns) in self.passes(task, &self.inputs.layer.keys, keys, next) {
             match columns {
                 1 => self.score::<1>(pass, count),
@@ -209,49 +236,53 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
 
     /// Scores `count` positions for `C` columns, four positions at a time.
     #[inline(always)]
-    fn score<const C: usize>(&mut self, pass: Pass, count: usize) {
+    fn score<const C: usize>(&mut self, mut pass: Pass, count: usize) {
         let (simd, chunks) = (self.simd, self.key_chunks);
         let last = self.inputs.layer.shape.key_dim - Self::CHUNK;
-        let queries = self.queries[pass.column * 2 * chunks..][..C * 2 * chunks].as_ptr();
+        let queries = &self.queries[pass.column * chunks..][..C * chunks];
         let scores = &mut simd.lanes_mut(&mut self.scores)[pass.column * TILE..][..C * TILE];
-        let mut ahead = pass.ahead;
-        for (i, keys) in pass
-            .tile
-            .0
-            .as_chunks::<4>()
-            .0
-            .iter()
-            .enumerate()
-            .take(count.div_ceil(4))
-        {
-            let mut dots = [[simd.splat(0.0); 4]; C];
-            for half in 0..2 {
-                for chunk in 0..chunks {
-                    prefetch(ahead, 4 * Self::HALF_BYTES);
-                    ahead = ahead.wrapping_add(4 * Self::HALF_BYTES);
-                    let offset = last.min(chunk * Self::CHUNK);
-                    for (position, key) in keys.iter().enumerate() {
-                        // SAFETY: the slot and the head are in the pool, and the chunk in the head.
-                        let key = unsafe {
-                            E::load_half(
-                                simd,
-                                key.add(pass.head_bytes).cast::<E>().add(offset),
-                                half,
-                            )
-                        };
-                        for (column, dots) in dots.iter_mut().enumerate() {
-                            // SAFETY: the slice above has `2 * chunks` vectors for each column.
-                            let query =
-                                unsafe { *queries.add((column * 2 + half) * chunks + chunk) };
-                            dots[position] = simd.mul_add(query, key, dots[position]);
-                        }
-                    }
-                }
-            }
-            for (column, dots) in dots.into_iter().enumerate() {
-                scores[column * TILE + 4 * i..][..4].copy_from_slice(&simd.sum_each(dots));
+        let scores = scores.as_chunks_mut::<4>().0;
+        let fours = pass.tile.as_chunks::<4>().0;
+        for (i, keys) in fours.iter().enumerate().take(count.div_ceil(4)) {
+            let ab = Self::dot::<C>(simd, &mut pass, queries, last, [keys[0], keys[1]]);
+            let cd = Self::dot::<C>(simd, &mut pass, queries, last, [keys[2], keys[3]]);
+            for column in 0..C {
+                scores[column * TILE / 4 + i] = simd.sum_folded(ab[column], cd[column]);
             }
         }
+    }
+
+    /// The folded products of `C` queries and two keys, whose last chunks begin at element `last`.
+    #[inline(always)]
+    fn dot<const C: usize>(
+        simd: S,
+        pass: &mut Pass,
+        queries: &[[S::Vector; 2]],
+        last: usize,
+        keys: [*const u8; 2],
+    ) -> [S::Vector; C] {
+        let (chunks, zero) = (queries.len() / C, simd.splat(0.0));
+        let mut dots = [[zero; C]; 2];
+        for chunk in 0..chunks {
+            pass.prefetch(2 * Self::CHUNK_BYTES);
+            let offset = last.min(chunk * Self::CHUNK);
+            for (key, dots) in keys.iter().zip(&mut dots) {
+                // SAFETY: the slot and the head are in the pool, and the chunk in the head.
+                let key = unsafe {
+                    E::load_chunk(simd, key.add(pass.head_bytes).cast::<E>().add(offset))
+                };
+                for (column, dot) in dots.iter_mut().enumerate() {
+                    // SAFETY: the index is below `C * chunks`.
+                    let query = unsafe { queries.get_unchecked(column * chunks + chunk) };
+                    *dot = simd.mul_add(query[1], key[1], simd.mul_add(query[0], key[0], *dot));
+                }
+            }
+        }
+        let [mut folded, second] = dots;
+        for column in 0..C {
+            folded[column] = simd.fold(folded[column], second[column]);
+        }
+        folded
     }
 
     /// Turns the scores of the tile at `start` into weights.
@@ -276,20 +307,22 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
                     .fold(*reference, |max, &score| max.max(score));
                 let factor = math::exp2(simd, simd.splat(*reference - raised));
                 (*reference, *sum) = (raised, simd.mul(*sum, factor));
-                for value in &mut self.values[i * 2 * self.value_chunks..][..2 * self.value_chunks]
-                {
+                let values = &mut self.values[i * self.value_chunks..][..self.value_chunks];
+                for value in values.as_flattened_mut() {
                     *value = simd.mul(*value, factor);
                 }
             }
+            let (reference, mut total) = (simd.splat(*reference), *sum);
             for score in scores {
-                *score = math::exp2(simd, simd.sub(*score, simd.splat(*reference)));
-                *sum = simd.add(*sum, *score);
+                *score = math::exp2(simd, simd.sub(*score, reference));
+                total = simd.add(total, *score);
             }
+            *sum = total;
         }
     }
 
     #[inline(always)]
-    fn add_heads(&mut self, task: &Task, values: &Tile, next: &Tile, count: usize) {
+    fn add_heads(&mut self, task: &Task, values: &Tile, next: Slot, count: usize) {
         for (pass, columns) in self.passes(task, &self.inputs.layer.values, values, next) {
             match columns {
                 1 => self.add::<1>(pass, count),
@@ -307,8 +340,8 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         let (whole, mut chunk) = (dim / Self::CHUNK, 0);
         while chunk < self.value_chunks {
             chunk += match whole - chunk {
-                4.. => self.add_span::<C, 4>(&mut pass, count, chunk),
-                2.. => self.add_span::<C, 2>(&mut pass, count, chunk),
+                4.. if 8 * C <= Self::MAX_SUMS => self.add_span::<C, 4>(&mut pass, count, chunk),
+                2.. if 4 * C <= Self::MAX_SUMS => self.add_span::<C, 2>(&mut pass, count, chunk),
                 _ => self.add_span::<C, 1>(&mut pass, count, chunk),
             };
         }
@@ -322,62 +355,38 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         count: usize,
         first: usize,
     ) -> usize {
-        self.add_halves::<C, W>(pass, count, first, 0);
-        self.add_halves::<C, W>(pass, count, first, 1);
-        W
-    }
-
-    #[inline(always)]
-    fn add_halves<const C: usize, const W: usize>(
-        &mut self,
-        pass: &mut Pass,
-        count: usize,
-        first: usize,
-        half: usize,
-    ) {
         let (simd, chunks) = (self.simd, self.value_chunks);
         let offset = (self.inputs.layer.shape.value_dim - W * Self::CHUNK).min(first * Self::CHUNK);
         let weights = &simd.lanes(&self.scores)[pass.column * TILE..][..C * TILE];
-        let stored = self.values[pass.column * 2 * chunks..][..C * 2 * chunks].as_mut_ptr();
-        let stored = |column: usize| {
-            stored
-                .wrapping_add((column * 2 + half) * chunks + first)
-                .cast::<[S::Vector; W]>()
-        };
+        let stored = &mut self.values[pass.column * chunks + first..];
 
-        let mut sums = [[simd.splat(0.0); W]; C];
+        let mut sums = [[[simd.splat(0.0); 2]; W]; C];
         for (column, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: the span is within the column's `chunks`.
-            *sums = unsafe { *stored(column) };
+            *sums = stored[column * chunks..].as_chunks().0[0];
         }
-        for (position, value) in pass.tile.0.iter().enumerate().take(count) {
-            prefetch(pass.ahead, W * Self::HALF_BYTES);
-            pass.ahead = pass.ahead.wrapping_add(W * Self::HALF_BYTES);
+        for position in 0..count.min(TILE) {
+            pass.prefetch(W * Self::CHUNK_BYTES);
+            let span = pass.tile[position]
+                .wrapping_add(pass.head_bytes)
+                .cast::<E>()
+                .wrapping_add(offset);
             for chunk in 0..W {
                 // SAFETY: the slot and the head are in the pool, and the span in the head.
-                let value = unsafe {
-                    E::load_half(
-                        simd,
-                        value
-                            .add(pass.head_bytes)
-                            .cast::<E>()
-                            .add(offset + chunk * Self::CHUNK),
-                        half,
-                    )
-                };
+                let [a, b] = unsafe { E::load_chunk(simd, span.add(chunk * Self::CHUNK)) };
                 for (column, sums) in sums.iter_mut().enumerate() {
-                    sums[chunk] = simd.mul_add(
-                        simd.splat(weights[column * TILE + position]),
-                        value,
-                        sums[chunk],
-                    );
+                    let (weight, [sum_a, sum_b]) =
+                        (simd.splat(weights[column * TILE + position]), sums[chunk]);
+                    sums[chunk] = [
+                        simd.mul_add(weight, a, sum_a),
+                        simd.mul_add(weight, b, sum_b),
+                    ];
                 }
             }
         }
         for (column, sums) in sums.into_iter().enumerate() {
-            // SAFETY: as above.
-            unsafe { *stored(column) = sums };
+            stored[column * chunks..].as_chunks_mut().0[0] = sums;
         }
+        W
     }
 
     #[inline(always)]
@@ -385,13 +394,13 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         let (simd, chunks) = (self.simd, self.value_chunks);
         let last = self.inputs.layer.shape.value_dim - Self::CHUNK;
         let mut values = [0.0; MAX_HEAD_DIM];
-        for (i, halves) in self.values.chunks_exact(2 * chunks).enumerate() {
-            for chunk in 0..chunks {
-                let vectors = E::in_order(simd, [halves[chunk], halves[chunks + chunk]]);
+        for (i, sums) in self.values.chunks_exact(chunks).enumerate() {
+            for (chunk, &halves) in sums.iter().enumerate() {
+                let vectors = E::in_order(simd, halves);
                 values[last.min(chunk * Self::CHUNK)..][..Self::CHUNK]
                     .copy_from_slice(simd.lanes(&vectors));
             }
-            let sum = simd.sum_each([self.sums[i]; 4])[0];
+            let sum = simd.lanes(&self.sums[i..=i]).iter().sum();
             let part = Part {
                 reference: self.references[i],
                 sum,

@@ -70,7 +70,7 @@ impl Schedule {
         for segment in step.segments.iter().rev() {
             for tokens in pieces(
                 segment.tokens.clone(),
-                (wide::panel_columns(lanes) * 4 / group).max(1),
+                (wide::panel_columns(lanes) * 6 / group).max(1),
             ) {
                 let last = step.positions[tokens.end - 1];
                 let positions = segment.positions.start..segment.positions.end.min(last + 1);

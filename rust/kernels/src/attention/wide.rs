@@ -2,14 +2,14 @@
 //!
 //! A vector runs across the columns, so the softmax needs no sums across lanes, and K and V need no
 //! transposing: their elements are broadcast. Each tile of positions is widened to `f32` once, and
-//! then serves every *panel* of up to three vectors of columns:
+//! then serves every *panel* of one or two vectors of columns:
 //!
 //! ```text
 //! scores[position, column]  = Σ keys[position, d] * queries[d, column]
 //! sums[d, column]          += Σ values[position, d] * weights[position, column]
 //! ```
 //!
-//! Both are the same [`product`], which keeps 4 rows by 3 vectors in registers.
+//! Both are the same [`product`], which keeps 6 rows by 2 vectors in registers.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -20,15 +20,13 @@ use super::schedule::{Task, pieces};
 use super::{Column, Inputs};
 use crate::element::Element;
 use crate::pool::{MAX_HEAD_DIM, Plane};
-use crate::simd::{CACHE_LINE_BYTES, Simd, math, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, Simd, math};
 use crate::step::History;
 
 /// Positions in a tile: a multiple of `ROWS`.
-const TILE: usize = 64;
-const ROWS: usize = 4;
-const PANEL_VECTORS: usize = 3;
-/// How far ahead of the position being widened the next are fetched.
-const PREFETCH_POSITIONS: usize = 16;
+const TILE: usize = 96;
+const ROWS: usize = 6;
+const PANEL_VECTORS: usize = 2;
 
 /// The columns of a full panel.
 pub(super) fn panel_columns(lanes: usize) -> usize {
@@ -60,24 +58,19 @@ impl<S: Simd> Widened<S> {
         simd: S,
         plane: &Plane,
         history: &History,
-        task: &Task,
+        head: usize,
         positions: Range<usize>,
     ) {
-        let (head, last) = (task.kv_heads.start, task.segment.positions.end - 1);
         for (row, position) in simd
             .lanes_mut(&mut self.vectors)
             .chunks_exact_mut(self.stride)
             .zip(positions)
         {
-            prefetch(
-                plane.at(history.slot(last.min(position + PREFETCH_POSITIONS)), head),
-                plane.token_stride,
-            );
             // SAFETY: the slot and the head are in the pool, where a head is `dim` `E`s.
             unsafe {
                 E::widen(
                     simd,
-                    plane.at(history.slot(position), head).cast(),
+                    plane.at(history.run(position).0, head).cast(),
                     &mut row[..self.dim],
                 )
             };
@@ -89,7 +82,7 @@ impl<S: Simd> Widened<S> {
 pub(super) struct Wide<'a, S: Simd, E> {
     simd: S,
     inputs: &'a Inputs<'a>,
-    /// `value_dim`, rounded up to whole `ROWS`.
+    /// `value_dim`, rounded up to an even number.
     value_rows: usize,
     columns: Vec<Column>,
     queries: Vec<S::Vector>,
@@ -100,6 +93,8 @@ pub(super) struct Wide<'a, S: Simd, E> {
     references: Vec<S::Vector>,
     weight_sums: Vec<S::Vector>,
     value_sums: Vec<S::Vector>,
+    /// The positions of the next tile that have not been prefetched yet.
+    ahead: Range<usize>,
     element: PhantomData<E>,
 }
 
@@ -109,7 +104,7 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         Self {
             simd,
             inputs,
-            value_rows: shape.value_dim.next_multiple_of(ROWS),
+            value_rows: shape.value_dim.next_multiple_of(2),
             columns: Vec::new(),
             queries: Vec::new(),
             keys: Widened::new(simd, shape.key_dim),
@@ -118,13 +113,14 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
             references: Vec::new(),
             weight_sums: Vec::new(),
             value_sums: Vec::new(),
+            ahead: 0..0,
             element: PhantomData,
         }
     }
 
     /// Runs a task of the schedule that has one KV head.
     pub fn run(&mut self, task: &Task, results: &Results<E>) {
-        let (simd, layer) = (self.simd, self.inputs.layer);
+        let (simd, layer, head) = (self.simd, self.inputs.layer, task.kv_heads.start);
         let history = &self.inputs.step.histories[task.segment.row];
         simd.enable(
             #[inline(always)]
@@ -132,22 +128,20 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
                 self.begin(task);
                 for positions in pieces(task.segment.positions.clone(), TILE) {
                     self.keys
-                        .fill::<E>(simd, &layer.keys, history, task, positions.clone());
+                        .fill::<E>(simd, &layer.keys, history, head, positions.clone());
                     self.values
-                        .fill::<E>(simd, &layer.values, history, task, positions.clone());
+                        .fill::<E>(simd, &layer.values, history, head, positions.clone());
+                    self.ahead =
+                        positions.end..task.segment.positions.end.min(positions.end + TILE);
                     for panel in pieces(0..self.references.len(), PANEL_VECTORS) {
                         match panel.len() {
                             1 => simd.enable(
                                 #[inline(always)]
-                                || self.attend::<1>(panel.start, &positions),
-                            ),
-                            2 => simd.enable(
-                                #[inline(always)]
-                                || self.attend::<2>(panel.start, &positions),
+                                || self.attend::<1>(task, panel.start, &positions),
                             ),
                             _ => simd.enable(
                                 #[inline(always)]
-                                || self.attend::<3>(panel.start, &positions),
+                                || self.attend::<2>(task, panel.start, &positions),
                             ),
                         }
                     }
@@ -197,8 +191,8 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
 
     /// Adds the tile at `positions` to the panel of the `V` vectors from `first` on.
     #[inline(always)]
-    fn attend<const V: usize>(&mut self, first: usize, positions: &Range<usize>) {
-        let (simd, zeros) = (self.simd, [[self.simd.splat(0.0); V]; ROWS]);
+    fn attend<const V: usize>(&mut self, task: &Task, first: usize, positions: &Range<usize>) {
+        let simd = self.simd;
         let columns =
             &self.columns[first * S::LANES..self.columns.len().min((first + V) * S::LANES)];
         // The last column sees the most.
@@ -210,6 +204,8 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
             return;
         }
 
+        // Together, the panels prefetch the next tile while they score this one.
+        let pace = ROWS.div_ceil(self.references.len().div_ceil(PANEL_VECTORS));
         let queries = &self.queries[first * self.keys.dim..].as_chunks::<V>().0[..self.keys.dim];
         let scores = self.scores.as_chunks_mut::<V>().0;
         let (keys, stride) = (simd.lanes(&self.keys.vectors), self.keys.stride);
@@ -217,13 +213,10 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
             .iter_mut()
             .enumerate()
         {
-            *scores = product(
-                simd,
-                &keys[i * ROWS * stride..],
-                [stride, 1],
-                queries,
-                zeros,
-            );
+            let until = self.ahead.end.min(self.ahead.start + pace);
+            self.inputs
+                .prefetch(task, std::mem::replace(&mut self.ahead.start, until)..until);
+            *scores = product(simd, &keys[i * ROWS * stride..], [stride, 1], queries);
         }
 
         let scores = &mut scores[..count];
@@ -247,13 +240,15 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
             .as_chunks_mut::<V>()
             .0[..self.value_rows];
         let (values, stride) = (simd.lanes(&self.values.vectors), self.values.stride);
-        for (i, sums) in sums.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {
-            let added = product(simd, &values[i * ROWS..], [1, stride], scores, zeros);
-            for (sums, added) in sums.iter_mut().zip(added) {
-                for v in 0..V {
-                    sums[v] = simd.mul_add(sums[v], factors[v], added[v]);
-                }
-            }
+        let (whole, rest) = sums.as_chunks_mut::<ROWS>();
+        for (i, sums) in whole.iter_mut().enumerate() {
+            add_values::<S, V, ROWS>(simd, &values[i * ROWS..], stride, scores, factors, sums);
+        }
+        let values = &values[whole.len() * ROWS..];
+        match rest.len() {
+            2 => add_values::<S, V, 2>(simd, values, stride, scores, factors, rest),
+            4 => add_values::<S, V, 4>(simd, values, stride, scores, factors, rest),
+            _ => {}
         }
     }
 
@@ -296,8 +291,7 @@ fn weigh<S: Simd, const V: usize>(
     references: &mut [S::Vector],
     sums: &mut [S::Vector],
 ) -> [S::Vector; V] {
-    let mut raised = [simd.splat(0.0); V];
-    raised.copy_from_slice(references);
+    let mut raised: [S::Vector; V] = references.as_chunks().0[0];
     for scores in scores.iter() {
         for v in 0..V {
             raised[v] = simd.max(scores[v], raised[v]);
@@ -316,16 +310,34 @@ fn weigh<S: Simd, const V: usize>(
     factors
 }
 
-/// `sums[row] += Σ a[row * row_stride + k * k_stride] * b[k]`.
+/// Shrinks `R` rows of sums by `factors`, and adds the weighted values.
 #[inline(always)]
-fn product<S: Simd, const V: usize>(
+fn add_values<S: Simd, const V: usize, const R: usize>(
+    simd: S,
+    values: &[f32],
+    stride: usize,
+    weights: &[[S::Vector; V]],
+    factors: [S::Vector; V],
+    sums: &mut [[S::Vector; V]],
+) {
+    let added = product::<S, V, R>(simd, values, [1, stride], weights);
+    for (sums, added) in sums[..R].iter_mut().zip(added) {
+        for v in 0..V {
+            sums[v] = simd.mul_add(sums[v], factors[v], added[v]);
+        }
+    }
+}
+
+/// For each of `R` rows, `Σ a[row * row_stride + k * k_stride] * b[k]`.
+#[inline(always)]
+fn product<S: Simd, const V: usize, const R: usize>(
     simd: S,
     a: &[f32],
     [row_stride, k_stride]: [usize; 2],
     b: &[[S::Vector; V]],
-    mut sums: [[S::Vector; V]; ROWS],
-) -> [[S::Vector; V]; ROWS] {
-    assert!((ROWS - 1) * row_stride + b.len().saturating_sub(1) * k_stride < a.len());
+) -> [[S::Vector; V]; R] {
+    assert!((R - 1) * row_stride + b.len().saturating_sub(1) * k_stride < a.len());
+    let mut sums = [[simd.splat(0.0); V]; R];
     for (k, b) in b.iter().enumerate() {
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: the largest index is checked above.

@@ -1,6 +1,7 @@
 //! Eight lanes: AVX2 with FMA and F16C.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use half::f16;
 
@@ -65,31 +66,15 @@ unsafe impl Simd for Avx2 {
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
         }
 
-        fn sum_each(vectors: [__m256; 4]) -> [f32; 4] { sum_each(vectors) }
-    }
-}
+        fn fold(a: __m256, b: __m256) -> __m256 {
+            // In each four lanes: a0+a2, a1+a3, b2+b0, b3+b1.
+            _mm256_add_ps(_mm256_blend_ps::<0xcc>(a, b), _mm256_shuffle_ps::<0x4e>(a, b))
+        }
 
-/// Halves the lanes of each vector three times, packing the vectors together as it goes.
-#[target_feature(enable = "avx2")]
-#[inline]
-pub(super) fn sum_each([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
-    // In each 128-bit half: a0+a2, a1+a3, b2+b0, b3+b1.
-    let ab = _mm256_add_ps(
-        _mm256_blend_ps::<0xcc>(a, b),
-        _mm256_shuffle_ps::<0x4e>(a, b),
-    );
-    let cd = _mm256_add_ps(
-        _mm256_blend_ps::<0xcc>(c, d),
-        _mm256_shuffle_ps::<0x4e>(c, d),
-    );
-    let abcd = _mm256_add_ps(
-        _mm256_shuffle_ps::<0x88>(ab, cd),
-        _mm256_shuffle_ps::<0xdd>(ab, cd),
-    );
-    let sums = _mm_add_ps(
-        _mm256_castps256_ps128(abcd),
-        _mm256_extractf128_ps::<1>(abcd),
-    );
-    // SAFETY: `__m128` is four floats.
-    unsafe { std::mem::transmute(sums) }
+        fn sum_folded(ab: __m256, cd: __m256) -> [f32; 4] {
+            let abcd = _mm256_hadd_ps(ab, cd);
+            let sums = _mm_add_ps(_mm256_castps256_ps128(abcd), _mm256_extractf128_ps::<1>(abcd));
+            transmute::<__m128, [f32; 4]>(sums)
+        }
+    }
 }

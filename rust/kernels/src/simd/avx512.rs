@@ -1,10 +1,11 @@
 //! Sixteen lanes: AVX-512 F, DQ and VL.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use half::f16;
 
-use super::{Simd, avx2, intrinsics};
+use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -64,15 +65,15 @@ unsafe impl Simd for Avx512 {
             [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
         }
 
-        fn sum_each(vectors: [__m512; 4]) -> [f32; 4] {
-            let [a, b, c, d] = vectors;
-            avx2::sum_each([add_halves(a), add_halves(b), add_halves(c), add_halves(d)])
+        fn fold(a: __m512, b: __m512) -> __m512 {
+            // In each four lanes: a0+a2, a1+a3, b0+b2, b1+b3.
+            _mm512_add_ps(_mm512_shuffle_ps::<0x44>(a, b), _mm512_shuffle_ps::<0xee>(a, b))
+        }
+
+        fn sum_folded(ab: __m512, cd: __m512) -> [f32; 4] {
+            let (even, odd) = (_mm512_shuffle_ps::<0x88>(ab, cd), _mm512_shuffle_ps::<0xdd>(ab, cd));
+            let [w, x, y, z] = transmute::<__m512, [__m128; 4]>(_mm512_add_ps(even, odd));
+            transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm_add_ps(w, y), _mm_add_ps(x, z)))
         }
     }
-}
-
-#[target_feature(enable = "avx512f,avx512dq")]
-#[inline]
-fn add_halves(a: __m512) -> __m256 {
-    _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a))
 }

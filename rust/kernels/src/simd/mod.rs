@@ -51,8 +51,10 @@ pub(crate) unsafe trait Simd: Copy + Sync {
     fn shift_bits_left<const BITS: i32>(self, a: Self::Vector) -> Self::Vector;
     /// `a[0], b[0], a[1], b[1], ...`.
     fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
-    /// The sum of the lanes of each vector.
-    fn sum_each(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+    /// Half of the way to the sums of the lanes of `a` and of `b`, packed for `sum_folded`.
+    fn fold(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The sums of the lanes of `a`, `b`, `c` and `d`, from `fold(a, b)` and `fold(c, d)`.
+    fn sum_folded(self, ab: Self::Vector, cd: Self::Vector) -> [f32; 4];
 
     /// # Safety
     /// `LANES` elements at `from` must be readable. They need no alignment.

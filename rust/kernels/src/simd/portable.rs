@@ -99,7 +99,18 @@ unsafe impl<const N: usize> Simd for Portable<N> {
     }
 
     #[inline(always)]
-    fn sum_each(self, vectors: [[f32; N]; 4]) -> [f32; 4] {
-        from_fn(|i| vectors[i].iter().sum())
+    fn fold(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|i| {
+            if i < N / 2 {
+                a[i] + a[i + N / 2]
+            } else {
+                b[i - N / 2] + b[i]
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn sum_folded(self, ab: [f32; N], cd: [f32; N]) -> [f32; 4] {
+        from_fn(|i| [ab, cd][i / 2][i % 2 * N / 2..][..N / 2].iter().sum())
     }
 }
