@@ -191,5 +191,5 @@ class CpuStep:
 
     def attend(
         self, layer: int, q: torch.Tensor, scale: float, softcap: float | None, threads: int
-    ) -> NDArray[np.uint8]:
-        """Return the bytes of the result, `[tokens, query heads, bytes per head]`."""
+    ) -> NDArray[np.int16] | NDArray[np.int32]:
+        """Return the result's bits, as integers of the size of the pool's dtype."""

@@ -2,8 +2,8 @@
 
 mod dlpack;
 
-use std::ptr;
 use std::sync::Arc;
+use std::{ptr, slice};
 
 use kvgrove_kernels::{
     Dtype, Indirection, InvalidArgument, Isa, LayerShape, Pool, Rows, Scoring, Step, Table,
@@ -163,21 +163,34 @@ impl CpuStep {
         scale: f32,
         softcap: Option<f32>,
         threads: usize,
-    ) -> PyResult<Bound<'py, PyArray3<u8>>> {
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (py, layer, q) = (q.py(), layer_index(layer)?, Exported::new(q)?);
         let (q, scoring, isa) = (
             q.view("q")?,
             Scoring { scale, softcap },
             self.pool.get().isa,
         );
-        let [tokens, heads, dim] = self.step.output_shape(layer, &q).map_err(refused)?;
-        let out = PyArray3::zeros(py, [tokens, heads, dim * q.dtype().size_bytes()], false);
-        // SAFETY: nothing else has the new array yet.
-        let bytes = unsafe { out.as_slice_mut() }?;
-        py.detach(|| self.step.attend(layer, q, scoring, bytes, isa, threads))
-            .map_err(refused)?;
-        Ok(out)
+        let shape = self.step.output_shape(layer, &q).map_err(refused)?;
+        let attend = |out: &mut [u8]| self.step.attend(layer, q, scoring, out, isa, threads);
+        match q.dtype() {
+            Dtype::Float32 => filled_array::<i32>(py, shape, attend),
+            Dtype::BFloat16 | Dtype::Float16 => filled_array::<i16>(py, shape, attend),
+        }
     }
+}
+
+/// A new array of integers, whose bytes `fill` writes without the GIL.
+fn filled_array<T: Element + Into<i64>>(
+    py: Python<'_>,
+    shape: [usize; 3],
+    fill: impl Send + FnOnce(&mut [u8]) -> Result<(), InvalidArgument>,
+) -> PyResult<Bound<'_, PyAny>> {
+    let array = PyArray3::<T>::zeros(py, shape, false);
+    // SAFETY: the array is contiguous, nothing else has it yet, and any bytes are an integer.
+    let bytes =
+        unsafe { slice::from_raw_parts_mut(array.data().cast(), array.len() * size_of::<T>()) };
+    py.detach(|| fill(bytes)).map_err(refused)?;
+    Ok(array.into_any())
 }
 
 fn invalid(message: impl Into<String>) -> PyErr {

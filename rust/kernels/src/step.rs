@@ -90,8 +90,8 @@ impl History {
             indirect_start = index("indirection start", starts[row], len)?;
             let Table { entries, width } = rows.block_table;
             let height = rows.block_table.height();
-            indirect.reserve(table.width);
             let lineage = table.row("indirection table", row, len - indirect_start)?;
+            indirect.reserve(lineage.len());
             for (position, &through) in (indirect_start..).zip(lineage) {
                 let through = index("block table row", through, height)?;
                 indirect.push(checked(

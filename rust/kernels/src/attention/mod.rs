@@ -5,13 +5,15 @@
 //!    the same K and V, be they grouped queries, a prompt's tokens or beams over a shared prefix.
 //! 2. Threads take the tasks. Few columns are bound by memory and go to [`narrow`], which streams
 //!    the pages in place. Many are bound by arithmetic and go to [`wide`], a matrix product.
-//! 3. [`results`] merges the parts of the tokens whose positions fell in several tasks.
+//! 3. [`results`] merges the parts of the columns whose positions fell in several tasks.
 //!
 //! Only slots in a row's history are ever loaded, so what lies in the others cannot matter.
 
 mod narrow;
 mod results;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod wide;
 
 use std::f32::consts::LOG2_E;
@@ -30,6 +32,9 @@ use narrow::Narrow;
 use results::Results;
 use schedule::{Form, Schedule, Task};
 use wide::Wide;
+
+/// A broadcast `q` can claim any number of heads, and the result must still be allocated.
+const MAX_QUERY_HEADS: usize = 1 << 14;
 
 /// How a query and a key give a score.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +76,10 @@ impl Step {
             heads > 0 && heads.is_multiple_of(shape.heads),
             "{heads} query heads do not divide among {} KV heads",
             shape.heads
+        );
+        require!(
+            heads <= MAX_QUERY_HEADS,
+            "{heads} query heads are more than {MAX_QUERY_HEADS}"
         );
         Ok([tokens, heads, shape.value_dim])
     }
@@ -216,7 +225,5 @@ impl Attend<'_> {
             }
         };
         threads::for_each(schedule.threads, schedule.tasks.len(), work);
-        // SAFETY: every task has run.
-        unsafe { results.merge(simd, schedule.threads) };
     }
 }

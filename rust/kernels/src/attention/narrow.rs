@@ -27,7 +27,7 @@ const HEADROOM: f32 = 16.0;
 
 /// Whether this kernel can take so many columns per KV head, and is the faster one.
 pub(super) fn suits(shape: LayerShape, columns: usize, lanes: usize) -> bool {
-    shape.key_dim.min(shape.value_dim) >= 2 * lanes && columns < 2 * lanes
+    shape.key_dim.min(shape.value_dim) >= 2 * lanes && columns < 3 * lanes
 }
 
 /// Where the K, or the V, of a tile's positions lie for head 0.
@@ -38,22 +38,21 @@ type Tile = [*const u8; TILE];
 fn locate(layer: &Layer, history: &History, positions: &Range<usize>) -> [Tile; 2] {
     let (first, run) = history.run(positions.start);
     let (keys, values) = (&layer.keys, &layer.values);
-    let mut tiles = [
-        [keys.at(first, 0).cast_const(); TILE],
-        [values.at(first, 0).cast_const(); TILE],
-    ];
+    let mut key_tile = [keys.at(first, 0).cast_const(); TILE];
+    let mut value_tile = [values.at(first, 0).cast_const(); TILE];
+    let entries = key_tile.iter_mut().zip(&mut value_tile);
     if run >= TILE && positions.len() == TILE {
-        for i in 0..TILE {
-            tiles[0][i] = tiles[0][i].wrapping_add(i * keys.token_stride);
-            tiles[1][i] = tiles[1][i].wrapping_add(i * values.token_stride);
+        for (i, (key, value)) in entries.enumerate() {
+            *key = key.wrapping_add(i * keys.token_stride);
+            *value = value.wrapping_add(i * values.token_stride);
         }
     } else {
-        for (i, position) in positions.clone().enumerate() {
+        for ((key, value), position) in entries.zip(positions.clone()) {
             let (slot, _) = history.run(position);
-            (tiles[0][i], tiles[1][i]) = (keys.at(slot, 0), values.at(slot, 0));
+            (*key, *value) = (keys.at(slot, 0), values.at(slot, 0));
         }
     }
-    tiles
+    [key_tile, value_tile]
 }
 
 /// One pass of some columns over one head of a tile.
@@ -339,10 +338,12 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         let dim = self.inputs.layer.shape.value_dim;
         let (whole, mut chunk) = (dim / Self::CHUNK, 0);
         while chunk < self.value_chunks {
-            chunk += match whole - chunk {
-                4.. if 8 * C <= Self::MAX_SUMS => self.add_span::<C, 4>(&mut pass, count, chunk),
-                2.. if 4 * C <= Self::MAX_SUMS => self.add_span::<C, 2>(&mut pass, count, chunk),
-                _ => self.add_span::<C, 1>(&mut pass, count, chunk),
+            chunk += if const { 8 * C <= Self::MAX_SUMS } && chunk + 4 <= whole {
+                self.add_span::<C, 4>(&mut pass, count, chunk)
+            } else if const { 4 * C <= Self::MAX_SUMS } && chunk + 2 <= whole {
+                self.add_span::<C, 2>(&mut pass, count, chunk)
+            } else {
+                self.add_span::<C, 1>(&mut pass, count, chunk)
             };
         }
     }

@@ -7,13 +7,15 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::{Inputs, narrow, wide};
+use super::{Inputs, narrow};
 use crate::step::Segment;
 
+/// Enough to pay for fetching K and V, and few enough to stay in the cache.
+const TILE_COLUMNS: usize = 192;
 /// So many tasks for each thread even out their ends.
 const TASKS_PER_THREAD: usize = 4;
 /// In multiply-adds: a call that costs less is over before other threads could help.
-const MIN_PARALLEL_COST: usize = 100_000;
+const MIN_PARALLEL_COST: usize = 300_000;
 /// Fewer positions do not pay for merging their part.
 const MIN_PART_POSITIONS: usize = 128;
 
@@ -68,10 +70,7 @@ impl Schedule {
         let mut parts = vec![0; step.positions.len()];
         // Shared prefixes first, so that the tokens of a tile always have equally many parts so far.
         for segment in step.segments.iter().rev() {
-            for tokens in pieces(
-                segment.tokens.clone(),
-                (wide::panel_columns(lanes) * 6 / group).max(1),
-            ) {
+            for tokens in pieces(segment.tokens.clone(), (TILE_COLUMNS / group).max(1)) {
                 let last = step.positions[tokens.end - 1];
                 let positions = segment.positions.start..segment.positions.end.min(last + 1);
                 let tile = Segment {
@@ -110,6 +109,7 @@ impl Schedule {
                 parts[tile.tokens].fill(part);
             }
         }
+        // Among equals, keep the order of the rows: neighbours often share blocks.
         tasks.reverse();
         tasks.sort_by_key(|task| Reverse(head_cost(&task.segment) * task.kv_heads.len()));
         Self {

@@ -28,11 +28,6 @@ const TILE: usize = 96;
 const ROWS: usize = 6;
 const PANEL_VECTORS: usize = 2;
 
-/// The columns of a full panel.
-pub(super) fn panel_columns(lanes: usize) -> usize {
-    PANEL_VECTORS * lanes
-}
-
 /// One head's K or V for a tile, as `[TILE, stride]` floats.
 struct Widened<S: Simd> {
     vectors: Vec<S::Vector>,
@@ -154,7 +149,7 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
     /// Where a column lies among heads of `rows` rows: its first float, and the stride of the rest.
     #[inline(always)]
     fn place(&self, column: usize, rows: usize) -> (usize, usize) {
-        let full = panel_columns(S::LANES);
+        let full = PANEL_VECTORS * S::LANES;
         let first = column - column % full;
         (
             first * rows + column % full,

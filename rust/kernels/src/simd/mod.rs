@@ -78,7 +78,7 @@ pub(crate) unsafe trait Simd: Copy + Sync {
     }
 }
 
-/// Asks for the cache lines of `bytes` bytes at `start`, which may be any address.
+/// Asks the second-level cache for `bytes` bytes at `start`, which may be any address.
 #[inline(always)]
 pub(crate) fn prefetch(start: *const u8, bytes: usize) {
     for line in 0..bytes.div_ceil(CACHE_LINE_BYTES) {
@@ -86,13 +86,13 @@ pub(crate) fn prefetch(start: *const u8, bytes: usize) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch never faults, and every x86-64 processor has it.
         unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(address.cast());
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(address.cast());
         }
         #[cfg(target_arch = "aarch64")]
         // SAFETY: a prefetch never faults.
         unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     }
 }

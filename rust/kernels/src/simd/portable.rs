@@ -25,7 +25,7 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         body()
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn load_f16(self, from: *const f16) -> [f32; N] {
         let mut wide = [0.0; N];
         // SAFETY: the caller vouches for the memory.
@@ -33,32 +33,32 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         wide
     }
 
-    #[inline(always)]
+    #[inline]
     fn splat(self, value: f32) -> [f32; N] {
         [value; N]
     }
 
-    #[inline(always)]
+    #[inline]
     fn add(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| a[i] + b[i])
     }
 
-    #[inline(always)]
+    #[inline]
     fn sub(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| a[i] - b[i])
     }
 
-    #[inline(always)]
+    #[inline]
     fn mul(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| a[i] * b[i])
     }
 
-    #[inline(always)]
+    #[inline]
     fn div(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| a[i] / b[i])
     }
 
-    #[inline(always)]
+    #[inline]
     fn mul_add(self, a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] {
         // Where the target has no fused instruction, `f32::mul_add` is a call into libm.
         if cfg!(target_arch = "aarch64") {
@@ -68,37 +68,37 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn max(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
     }
 
-    #[inline(always)]
+    #[inline]
     fn min(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
     }
 
-    #[inline(always)]
+    #[inline]
     fn any_greater(self, a: [f32; N], b: [f32; N]) -> bool {
         (0..N).fold(false, |any, i| any | (a[i] > b[i]))
     }
 
-    #[inline(always)]
+    #[inline]
     fn and_bits(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| f32::from_bits(a[i].to_bits() & b[i].to_bits()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn shift_bits_left<const BITS: i32>(self, a: [f32; N]) -> [f32; N] {
         from_fn(|i| f32::from_bits(a[i].to_bits() << BITS))
     }
 
-    #[inline(always)]
+    #[inline]
     fn interleave(self, a: [f32; N], b: [f32; N]) -> [[f32; N]; 2] {
         from_fn(|half| from_fn(|i| [a, b][i % 2][(half * N + i) / 2]))
     }
 
-    #[inline(always)]
+    #[inline]
     fn fold(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| {
             if i < N / 2 {
@@ -109,7 +109,7 @@ unsafe impl<const N: usize> Simd for Portable<N> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn sum_folded(self, ab: [f32; N], cd: [f32; N]) -> [f32; 4] {
         from_fn(|i| [ab, cd][i / 2][i % 2 * N / 2..][..N / 2].iter().sum())
     }

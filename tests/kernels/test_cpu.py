@@ -1,0 +1,259 @@
+"""What only the CPU back end has: instruction sets, threads, and a binding that checks indices."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from kvgrove._native import cpu_isas
+from kvgrove.errors import InvalidArgumentError
+from kvgrove.kernels.cpu import CpuKernels
+from kvgrove.kernels.interface import DTYPES
+from tests.kernels.scenes import Scene, Shape, by_slot, check, nan_pages
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def random_scene(random):
+    scene = Scene(2 ** int(random.integers(11)), seed=int(random.integers(1000)))
+    for _ in range(2):
+        length = int(random.integers(2, 300))
+        scene.sequence(length, int(random.integers(1, min(length, 80)))).sequence(length)
+    shared_blocks = 1 + int(random.integers(200)) // scene.tokens_per_block
+    scene.beams(shared_blocks, random.integers(1, 9, size=random.integers(1, 24)).tolist())
+    return scene.forks(shared_blocks, random.integers(1, 40, size=3).tolist())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("isa", cpu_isas())
+def test_random_steps_on_every_instruction_set(isa, dtype, set_threads):
+    set_threads(1)
+    random = np.random.default_rng(DTYPES.index(dtype))
+    for softcap in (None, 3.0) * 3:
+        kv_heads, group = random.integers(1, (3, 6)).tolist()
+        shape = Shape(kv_heads * group, kv_heads, *random.integers(1, 257, size=2).tolist())
+        check(partial(CpuKernels, isa=isa), CPU, random_scene(random), shape, dtype, None, softcap)
+
+
+@pytest.mark.parametrize("isa", cpu_isas())
+@pytest.mark.parametrize("queries", [1, 40])
+def test_scores_that_keep_rising(isa, queries):
+    scene = Scene().sequence(400, queries)
+    layer = scene.layer(Shape(2, 1, 32, 32), torch.float16, CPU)
+    history = torch.tensor(layer.rows[0].history)
+    layer.q[..., 0] = 4.0
+    layer.keys_by_slot[history, 0, 0] = torch.arange(-200.0, 200.0, dtype=torch.float16)
+    layer.pages.views()[0][history // 16, history % 16] = layer.keys_by_slot[history]
+    step = CpuKernels([layer.pages], isa=isa).plan(scene.rows())
+    step.write(0, layer.keys_by_slot[history[-queries:]], layer.v)
+    layer.assert_attention(step.attend(0, layer.q, 0.125, None), 0.125)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(
+    "scene",
+    [
+        pytest.param(lambda: Scene().sequence(5000), id="long decode"),
+        pytest.param(lambda: Scene().sequence(130), id="short decode"),
+        pytest.param(lambda: Scene().sequence(1027, 4), id="drafts across a cut"),
+        pytest.param(lambda: Scene().sequence(400, 150), id="prefill"),
+        pytest.param(lambda: Scene().beams(20, [70, 70]), id="wide beams"),
+    ],
+)
+def test_any_number_of_threads(scene, threads, set_threads):
+    set_threads(1)
+    scene = scene()
+    layer = scene.layer(Shape(9, 3, 160, 96), torch.float32, CPU)
+    step = CpuKernels([layer.pages]).plan(scene.rows())
+    set_threads(threads)
+    step.write(0, layer.k, layer.v)
+    out = step.attend(0, layer.q, 0.1, None)
+    set_threads(1)
+    layer.assert_attention(out, 0.1)
+
+
+def test_threads_share_a_step_and_get_the_same_bits():
+    scene = Scene().sequence(2000).beams(8, [9, 9])
+    layer = scene.layer(Shape(4, 2, 64, 64), torch.float32, CPU)
+    step = CpuKernels([layer.pages]).plan(scene.rows())
+    step.write(0, layer.k, layer.v)
+    together, count = threading.Barrier(3), torch.get_num_threads()
+
+    def attend(_):
+        torch.set_num_threads(count)
+        together.wait()
+        return step.attend(0, layer.q, 0.125, None)
+
+    with ThreadPoolExecutor(3) as executor:
+        first, *others = executor.map(attend, range(9))
+    layer.assert_attention(first, 0.125)
+    assert all(torch.equal(first, out) for out in others)
+
+
+def test_large_copies_on_two_threads(set_threads):
+    set_threads(2)
+    layers = [nan_pages(Shape(4, 4, 64, 64), 16, 16, torch.float32, CPU) for _ in range(3)]
+    for pages in layers:
+        pages.data[:4].normal_()
+    kernels = CpuKernels(layers)
+    kernels.copy_blocks(np.arange(4)[:, None] + [0, 4])
+    kernels.copy_slots(np.arange(128)[:, None] + [0, 128])
+    for pages in layers:
+        assert torch.equal(pages.data, pages.data[:4].repeat(4, 1))
+
+
+def test_a_step_keeps_its_pages_and_indices():
+    scene = Scene().sequence(3000, 2)
+    layer, rows = scene.layer(Shape(), torch.float32, CPU), scene.rows()
+    step = CpuKernels([layer.pages]).plan(rows)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        layer.pages.data.untyped_storage().resize_(0)
+    layer.pages, rows.block_table[:], rows.slots[:] = None, 2**30, 2**40
+    gc.collect()
+    step.write(0, layer.k, layer.v)
+    layer.assert_attention(step.attend(0, layer.q, 0.25, None), 0.25)
+
+
+def test_a_step_without_rows():
+    scene = Scene().sequence(1)
+    layer, rows = scene.layer(Shape(), torch.bfloat16, CPU), scene.rows()
+    rows = replace(
+        rows, query_starts=rows.query_starts[:1], seq_lens=rows.seq_lens[:0], slots=rows.slots[:0]
+    )
+    step = CpuKernels([layer.pages]).plan(rows)
+    step.write(0, layer.k[:0], layer.v[:0])
+    assert step.attend(0, layer.q[:0], 1.0, None).shape == (0, 4, 16)
+
+
+class TestBadInput:
+    """Row 0 is a prefill of 3 tokens in 6. Rows 1 to 3 are beams of 10 tokens, 8 of them shared."""
+
+    @pytest.fixture(autouse=True)
+    def _step(self):
+        scene = Scene(4).sequence(6, 3).beams(2, [4, 3])
+        self.layer, self.rows = scene.layer(Shape(), torch.float32, CPU), scene.rows()
+        self.kernels = CpuKernels([self.layer.pages])
+        self.step = self.kernels.plan(self.rows)
+        before = by_slot(self.layer.pages)
+        yield
+        torch.testing.assert_close(
+            by_slot(self.layer.pages), before, atol=0, rtol=0, equal_nan=True
+        )
+
+    @pytest.mark.parametrize(
+        ("field", "where", "value", "message"),
+        [
+            ("query_starts", 0, 1, "query starts must rise"),
+            ("query_starts", 2, 3, "query starts must rise"),
+            ("query_starts", 4, 7, "query starts must rise"),
+            ("seq_lens", 0, 2, "row 0 has 3 queries but length 2"),
+            ("seq_lens", 0, -1, "length -1"),
+            ("seq_lens", 0, 2**31 - 1, "entries of the block table"),
+            ("seq_lens", 1, 11, "entries of the indirection table"),
+            ("block_table", (0, 1), -1, "block -1 is out of range"),
+            ("block_table", (0, 1), 9, "block 9 is out of range: there are 9"),
+            ("block_table", (slice(1, None), 2), 9, "block 9 is out of range"),
+            ("block_table", (2, 1), 0, "rows 1 and 2 differ"),
+            ("slots", 5, 36, "slot 36 is out of range"),
+            ("slots", 0, -1, "slot -1 is out of range"),
+            ("shared_prefixes", (0, 0), -1, "2 or more of the 4 rows"),
+            ("shared_prefixes", (0, 1), 4, "2 or more of the 4 rows"),
+            ("shared_prefixes", (0, 2), 6, "whole blocks"),
+            ("shared_prefixes", (0, 2), 12, "must lie before"),
+            ("shared_prefixes", 0, (0, 2, 4), "the one query"),
+            ("table", (1, 0), 5, "block table row 5 is out of range"),
+            ("table", (1, 0), -1, "block table row -1 is out of range"),
+            ("starts", 1, -1, "indirection start -1"),
+            ("starts", 1, 11, "indirection start 11"),
+        ],
+    )
+    def test_indices(self, field, where, value, message):
+        owner = self.rows if hasattr(self.rows, field) else self.rows.indirection
+        getattr(owner, field)[where] = value
+        with pytest.raises(InvalidArgumentError, match=message):
+            self.kernels.plan(self.rows)
+
+    @pytest.mark.parametrize(
+        ("field", "change", "message"),
+        [
+            ("query_starts", lambda x: x[:0], "4 rows have 0 query starts"),
+            ("block_table", lambda x: x[:0], "entries of the block table"),
+            ("block_table", np.asfortranarray, "block_table must be contiguous"),
+            ("shared_prefixes", lambda x: x[:, :2], r"must be \[n, 3\]"),
+            ("shared_prefixes", lambda x: x.repeat(2, axis=0), "in two shared prefixes"),
+            ("indirection", lambda x: replace(x, starts=x.starts[1:]), "3 indirection starts"),
+        ],
+    )
+    def test_array_shapes(self, field, change, message):
+        with pytest.raises(InvalidArgumentError, match=message):
+            self.kernels.plan(replace(self.rows, **{field: change(getattr(self.rows, field))}))
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda x: x[1:], "has shape"),
+            (lambda x: x[..., 1:], "has shape"),
+            (lambda x: x[:, 1:], "has shape|3 query heads do not divide"),
+            (lambda x: x[:, :0], "has shape|0 query heads"),
+            (lambda x: x[:, :1].expand(-1, 2**40, -1), "has shape|query heads are more than"),
+            (lambda x: x[None], "must be .tokens, heads, dim."),
+            (torch.Tensor.half, "has dtype Float16"),
+            (torch.Tensor.double, "must be float32"),
+        ],
+    )
+    def test_tensors(self, change, message):
+        with pytest.raises(InvalidArgumentError, match=message):
+            self.step.write(0, self.layer.k, change(self.layer.v))
+        with pytest.raises(InvalidArgumentError, match=message):
+            self.step.attend(0, change(self.layer.q), 1.0, None)
+
+    @pytest.mark.parametrize(
+        ("layer", "scale", "softcap", "message"),
+        [
+            (1, 1.0, None, "layer 1 is out of range"),
+            (-1, 1.0, None, "layer -1 is out of range"),
+            (0, float("nan"), None, "scale must be finite"),
+            (0, 1.0, 0.0, "softcap must be positive"),
+        ],
+    )
+    def test_scalars(self, layer, scale, softcap, message):
+        with pytest.raises(InvalidArgumentError, match=message):
+            self.step.attend(layer, self.layer.q, scale, softcap)
+
+    @pytest.mark.parametrize("pair", [(1, 36), (-1, 1)])
+    def test_a_bad_pair_copies_nothing(self, pair):
+        for copy in (self.kernels.copy_blocks, self.kernels.copy_slots):
+            with pytest.raises(InvalidArgumentError, match="out of range"):
+                copy(np.array([(4, 0), pair]))
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"num_heads": 3}, "do not fill"),
+            ({"num_heads": 2**62}, "do not fill"),
+            ({"key_dim": 257}, "dims from 1 to 256"),
+            ({"tokens_per_block": 3}, "power of two"),
+            ({"data": torch.zeros(18, 256)[::2]}, "contiguous"),
+            ({"data": torch.zeros(9, 256, dtype=torch.int32)}, "do not take torch.int32"),
+            ({"data": torch.zeros(9, 256, device="meta")}, "on the CPU"),
+        ],
+    )
+    def test_pages(self, changes, message):
+        with pytest.raises(InvalidArgumentError, match=message):
+            CpuKernels([replace(self.layer.pages, **changes)])
+
+    def test_an_instruction_set_that_is_not_there(self):
+        with pytest.raises(InvalidArgumentError, match="portable"):
+            CpuKernels([self.layer.pages], isa="mmx")
