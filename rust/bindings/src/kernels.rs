@@ -57,9 +57,7 @@ impl CpuPool {
         let isa = Isa::available()
             .find(|available| available.name() == isa)
             .ok_or_else(|| invalid(format!("this processor has {:?}, not {isa:?}", cpu_isas())))?;
-        let (first, ..) = layers
-            .first()
-            .ok_or_else(|| invalid("a pool needs a layer"))?;
+        let (first, ..) = layers.first().ok_or_else(|| invalid("a pool needs a layer"))?;
         let mut pool = Pool::new(dtype, first.shape()[0], tokens_per_block).map_err(refused)?;
         let mut pages = Vec::new();
         for (bytes, heads, key_dim, value_dim) in layers {
@@ -69,24 +67,11 @@ impl CpuPool {
             let memory = ptr::slice_from_raw_parts_mut(bytes.data(), bytes.len());
             // SAFETY: `_pages` holds the array, and every step holds this object. The cache gives
             // a slot to one writer at a time.
-            unsafe {
-                pool.add_layer(
-                    LayerShape {
-                        heads,
-                        key_dim,
-                        value_dim,
-                    },
-                    memory,
-                )
-            }
-            .map_err(refused)?;
+            unsafe { pool.add_layer(LayerShape { heads, key_dim, value_dim }, memory) }
+                .map_err(refused)?;
             pages.push(bytes.unbind());
         }
-        Ok(Self {
-            pool: Arc::new(pool),
-            isa,
-            _pages: pages,
-        })
+        Ok(Self { pool: Arc::new(pool), isa, _pages: pages })
     }
 
     fn plan(
@@ -123,14 +108,12 @@ impl CpuPool {
         threads: usize,
     ) -> PyResult<()> {
         let pairs = tuples("pairs", &pairs)?.to_vec();
-        py.detach(|| self.pool.copy_blocks(&pairs, threads))
-            .map_err(refused)
+        py.detach(|| self.pool.copy_blocks(&pairs, threads)).map_err(refused)
     }
 
     fn copy_slots(&self, py: Python, pairs: PyReadonlyArray2<i64>, threads: usize) -> PyResult<()> {
         let pairs = tuples("pairs", &pairs)?.to_vec();
-        py.detach(|| self.pool.copy_slots(&pairs, threads))
-            .map_err(refused)
+        py.detach(|| self.pool.copy_slots(&pairs, threads)).map_err(refused)
     }
 }
 
@@ -152,8 +135,7 @@ impl CpuStep {
     ) -> PyResult<()> {
         let (layer, k, v) = (layer_index(layer)?, Exported::new(k)?, Exported::new(v)?);
         let (k, v) = (k.view("k")?, v.view("v")?);
-        py.detach(|| self.step.write(layer, k, v, threads))
-            .map_err(refused)
+        py.detach(|| self.step.write(layer, k, v, threads)).map_err(refused)
     }
 
     fn attend<'py>(
@@ -165,11 +147,7 @@ impl CpuStep {
         threads: usize,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, layer, q) = (q.py(), layer_index(layer)?, Exported::new(q)?);
-        let (q, scoring, isa) = (
-            q.view("q")?,
-            Scoring { scale, softcap },
-            self.pool.get().isa,
-        );
+        let (q, scoring, isa) = (q.view("q")?, Scoring { scale, softcap }, self.pool.get().isa);
         let shape = self.step.output_shape(layer, &q).map_err(refused)?;
         let attend = |out: &mut [u8]| self.step.attend(layer, q, scoring, out, isa, threads);
         match q.dtype() {
@@ -202,9 +180,7 @@ fn refused(error: InvalidArgument) -> PyErr {
 }
 
 fn layer_index(layer: i64) -> PyResult<usize> {
-    layer
-        .try_into()
-        .map_err(|_| invalid(format!("layer {layer} is out of range")))
+    layer.try_into().map_err(|_| invalid(format!("layer {layer} is out of range")))
 }
 
 fn flat<'a, T: Element, D: Dimension>(
@@ -216,10 +192,7 @@ fn flat<'a, T: Element, D: Dimension>(
 }
 
 fn table<'a>(name: &str, array: &'a PyReadonlyArray2<i32>) -> PyResult<Table<'a>> {
-    Ok(Table {
-        entries: flat(name, array)?,
-        width: array.shape()[1],
-    })
+    Ok(Table { entries: flat(name, array)?, width: array.shape()[1] })
 }
 
 fn tuples<'a, T: Element, const N: usize>(
@@ -227,10 +200,7 @@ fn tuples<'a, T: Element, const N: usize>(
     array: &'a PyReadonlyArray2<T>,
 ) -> PyResult<&'a [[T; N]]> {
     if array.shape()[1] != N {
-        return Err(invalid(format!(
-            "{name} must be [n, {N}], not {:?}",
-            array.shape()
-        )));
+        return Err(invalid(format!("{name} must be [n, {N}], not {:?}", array.shape())));
     }
     Ok(flat(name, array)?.as_chunks().0)
 }

@@ -124,11 +124,7 @@ impl Element for bf16 {
         let pairs = unsafe { simd.load(chunk.cast()) };
         let low = simd.shift_bits_left::<16>(pairs);
         let high = simd.and_bits(pairs, simd.splat(f32::from_bits(0xffff_0000)));
-        if cfg!(target_endian = "little") {
-            [low, high]
-        } else {
-            [high, low]
-        }
+        if cfg!(target_endian = "little") { [low, high] } else { [high, low] }
     }
 
     #[inline(always)]

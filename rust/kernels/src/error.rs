@@ -23,9 +23,6 @@ pub(crate) use require;
 pub(crate) fn index(what: &str, value: impl Into<i64>, count: usize) -> Result<usize> {
     let value = value.into();
     let index = usize::try_from(value).unwrap_or(usize::MAX);
-    require!(
-        index < count,
-        "{what} {value} is out of range: there are {count}"
-    );
+    require!(index < count, "{what} {value} is out of range: there are {count}");
     Ok(index)
 }

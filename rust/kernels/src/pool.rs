@@ -87,12 +87,7 @@ impl Pool {
             num_blocks > 0 && i32::try_from(num_blocks).is_ok(),
             "a block table cannot index {num_blocks} blocks"
         );
-        Ok(Self {
-            dtype,
-            num_blocks,
-            tokens_per_block,
-            layers: Vec::new(),
-        })
+        Ok(Self { dtype, num_blocks, tokens_per_block, layers: Vec::new() })
     }
 
     /// Adds the next layer, whose blocks fill `memory`.
@@ -101,16 +96,9 @@ impl Pool {
     /// `memory` must stay valid for reads and writes while the pool lives. No slot may be written,
     /// through the pool or otherwise, while another thread reads or writes it.
     pub unsafe fn add_layer(&mut self, shape: LayerShape, memory: *mut [u8]) -> Result<()> {
-        let LayerShape {
-            heads,
-            key_dim,
-            value_dim,
-        } = shape;
+        let LayerShape { heads, key_dim, value_dim } = shape;
         require!(
-            heads > 0
-                && [key_dim, value_dim]
-                    .iter()
-                    .all(|dim| (1..=MAX_HEAD_DIM).contains(dim)),
+            heads > 0 && [key_dim, value_dim].iter().all(|dim| (1..=MAX_HEAD_DIM).contains(dim)),
             "a layer needs at least one head, and dims from 1 to {MAX_HEAD_DIM}: {shape:?}"
         );
         let (size, tokens) = (self.dtype.size_bytes(), self.tokens_per_block);
@@ -121,10 +109,7 @@ impl Pool {
             self.num_blocks,
             memory.len()
         );
-        require!(
-            memory.addr().is_multiple_of(size),
-            "the pages are not aligned to their dtype"
-        );
+        require!(memory.addr().is_multiple_of(size), "the pages are not aligned to their dtype");
         let plane = |offset, dim| Plane {
             start: memory.cast::<u8>().wrapping_add(offset),
             block_stride,
@@ -133,22 +118,14 @@ impl Pool {
         };
         let keys = plane(0, key_dim);
         let values = plane(heads * keys.head_stride, value_dim);
-        self.layers.push(Layer {
-            shape,
-            keys,
-            values,
-        });
+        self.layers.push(Layer { shape, keys, values });
         Ok(())
     }
 
     /// Copies blocks in every layer. A pair is a source and a destination.
     pub fn copy_blocks(&self, pairs: &[[i64; 2]], threads: usize) -> Result<()> {
-        let first_slot = |block| {
-            Ok(Slot {
-                block: index("block", block, self.num_blocks)?,
-                offset: 0,
-            })
-        };
+        let first_slot =
+            |block| Ok(Slot { block: index("block", block, self.num_blocks)?, offset: 0 });
         let pairs = checked_pairs(pairs, first_slot)?;
         self.for_each_layer(
             pairs.len() * self.tokens_per_block,
@@ -172,9 +149,7 @@ impl Pool {
                     for &(from, to) in &pairs {
                         // SAFETY: both slots and the head are in the pool.
                         unsafe {
-                            plane
-                                .at(from, head)
-                                .copy_to(plane.at(to, head), plane.token_stride)
+                            plane.at(from, head).copy_to(plane.at(to, head), plane.token_stride)
                         };
                     }
                 }
@@ -185,45 +160,30 @@ impl Pool {
 
     pub(crate) fn layer(&self, layer: usize) -> Result<&Layer> {
         let count = self.layers.len();
-        require!(
-            layer < count,
-            "layer {layer} is out of range: there are {count}"
-        );
+        require!(layer < count, "layer {layer} is out of range: there are {count}");
         Ok(&self.layers[layer])
     }
 
     pub(crate) fn slot(&self, slot: i64) -> Result<Slot> {
         let tokens = self.tokens_per_block;
         let slot = index("slot", slot, self.num_blocks.saturating_mul(tokens))?;
-        Ok(Slot {
-            block: slot / tokens,
-            offset: slot % tokens,
-        })
+        Ok(Slot { block: slot / tokens, offset: slot % tokens })
     }
 
     fn for_each_layer(&self, tokens: usize, threads: usize, copy: impl Fn(&Layer) + Sync) {
         let bytes = tokens.saturating_mul(self.layers.iter().map(Layer::token_bytes).sum());
         let threads = threads_for_copy(bytes, threads);
-        threads::for_each(threads, self.layers.len(), |(), layer| {
-            copy(&self.layers[layer])
-        });
+        threads::for_each(threads, self.layers.len(), |(), layer| copy(&self.layers[layer]));
     }
 }
 
 pub(crate) fn threads_for_copy(bytes: usize, threads: usize) -> usize {
-    if bytes < MIN_PARALLEL_BYTES {
-        1
-    } else {
-        threads
-    }
+    if bytes < MIN_PARALLEL_BYTES { 1 } else { threads }
 }
 
 fn checked_pairs(
     pairs: &[[i64; 2]],
     check: impl Fn(i64) -> Result<Slot>,
 ) -> Result<Vec<(Slot, Slot)>> {
-    pairs
-        .iter()
-        .map(|&[from, to]| Ok((check(from)?, check(to)?)))
-        .collect()
+    pairs.iter().map(|&[from, to]| Ok((check(from)?, check(to)?))).collect()
 }

@@ -79,9 +79,7 @@ impl History {
     fn new(pool: &Pool, rows: &Rows, row: usize, len: usize) -> Result<Self> {
         let tokens_per_block = pool.tokens_per_block;
         let checked = |block: i32| Ok(index("block", block, pool.num_blocks)? as u32);
-        let own = rows
-            .block_table
-            .row("block table", row, len.div_ceil(tokens_per_block))?;
+        let own = rows.block_table.row("block table", row, len.div_ceil(tokens_per_block))?;
 
         let (mut indirect_start, mut indirect) = (len, Vec::new());
         if let Some(Indirection { table, starts }) = &rows.indirection
@@ -94,9 +92,7 @@ impl History {
             indirect.reserve(lineage.len());
             for (position, &through) in (indirect_start..).zip(lineage) {
                 let through = index("block table row", through, height)?;
-                indirect.push(checked(
-                    entries[through * width + position / tokens_per_block],
-                )?);
+                indirect.push(checked(entries[through * width + position / tokens_per_block])?);
             }
         }
 
@@ -125,13 +121,7 @@ impl History {
                 (tokens_per_block - offset).min(self.indirect_start - position),
             ),
         };
-        (
-            Slot {
-                block: block as usize,
-                offset,
-            },
-            count,
-        )
+        (Slot { block: block as usize, offset }, count)
     }
 }
 
@@ -160,11 +150,7 @@ impl Step {
     /// Checks `rows` against `pool`.
     pub fn new(pool: Arc<Pool>, rows: &Rows) -> Result<Self> {
         let (count, tokens, starts) = (rows.seq_lens.len(), rows.slots.len(), rows.query_starts);
-        require!(
-            starts.len() == count + 1,
-            "{count} rows have {} query starts",
-            starts.len()
-        );
+        require!(starts.len() == count + 1, "{count} rows have {} query starts", starts.len());
         require!(
             starts[0] == 0 && starts.is_sorted_by(|a, b| a < b) && starts[count] as usize == tokens,
             "query starts must rise from 0 to the number of slots, {tokens}"
@@ -181,22 +167,14 @@ impl Step {
             histories: Vec::with_capacity(count),
             positions: Vec::with_capacity(tokens),
             segments: Vec::with_capacity(count + rows.shared_prefixes.len()),
-            slots: rows
-                .slots
-                .iter()
-                .map(|&slot| pool.slot(slot))
-                .collect::<Result<_>>()?,
+            slots: rows.slots.iter().map(|&slot| pool.slot(slot)).collect::<Result<_>>()?,
             pool,
         };
         for (row, &len) in rows.seq_lens.iter().enumerate() {
             let queries = starts[row + 1] - starts[row];
-            require!(
-                queries <= len,
-                "row {row} has {queries} queries but length {len}"
-            );
+            require!(queries <= len, "row {row} has {queries} queries but length {len}");
             let (len, first) = (len as usize, step.positions.len());
-            step.histories
-                .push(History::new(&step.pool, rows, row, len)?);
+            step.histories.push(History::new(&step.pool, rows, row, len)?);
             step.positions.extend(len - queries as usize..len);
             step.segments.push(Segment {
                 tokens: first..step.positions.len(),
@@ -226,10 +204,7 @@ impl Step {
         let blocks = ..common / self.pool.tokens_per_block;
         for row in rows.clone() {
             let (own, history) = (&mut self.segments[row], &self.histories[row]);
-            require!(
-                own.positions.start == 0,
-                "row {row} is in two shared prefixes"
-            );
+            require!(own.positions.start == 0, "row {row} is in two shared prefixes");
             require!(
                 own.tokens.len() == 1
                     && common < own.positions.end
@@ -261,10 +236,8 @@ impl Step {
         // Threads divide the heads, so that tokens with the same slot do not race.
         let threads = threads_for_copy(tokens * layer.token_bytes(), threads);
         threads::for_each(threads, 2 * heads, |(), i| {
-            let ((tensor, plane), head) = (
-                [(&k, &layer.keys), (&v, &layer.values)][i / heads],
-                i % heads,
-            );
+            let ((tensor, plane), head) =
+                ([(&k, &layer.keys), (&v, &layer.values)][i / heads], i % heads);
             for (token, &slot) in self.slots.iter().enumerate() {
                 // SAFETY: the tensor has the layer's shape, and the slot is in the pool.
                 unsafe { tensor.copy_head(token, head, plane.at(slot, head)) };

@@ -31,13 +31,7 @@ impl Tensor<'_> {
         shape: [usize; 3],
         strides: [isize; 3],
     ) -> Self {
-        Self {
-            data,
-            dtype,
-            shape,
-            strides,
-            memory: PhantomData,
-        }
+        Self { data, dtype, shape, strides, memory: PhantomData }
     }
 
     /// The type of the elements.
@@ -50,16 +44,8 @@ impl Tensor<'_> {
     }
 
     pub(crate) fn expect(&self, name: &str, dtype: Dtype, shape: [usize; 3]) -> Result<()> {
-        require!(
-            self.dtype == dtype,
-            "{name} has dtype {:?}, not {dtype:?}",
-            self.dtype
-        );
-        require!(
-            self.shape == shape,
-            "{name} has shape {:?}, not {shape:?}",
-            self.shape
-        );
+        require!(self.dtype == dtype, "{name} has dtype {:?}, not {dtype:?}", self.dtype);
+        require!(self.shape == shape, "{name} has shape {:?}, not {shape:?}", self.shape);
         Ok(())
     }
 
@@ -79,8 +65,7 @@ impl Tensor<'_> {
                 return from.copy_to(to, dim * size);
             }
             for i in 0..dim {
-                from.offset((i * size) as isize * stride)
-                    .copy_to(to.add(i * size), size);
+                from.offset((i * size) as isize * stride).copy_to(to.add(i * size), size);
             }
         }
     }

@@ -42,12 +42,8 @@ impl<'py> Exported<'py> {
     pub fn view(&self, name: &str) -> PyResult<Tensor<'_>> {
         let refuse = |need| Err(invalid(format!("{name} must {need}")));
         // SAFETY: a capsule of this name holds a live `DLManagedTensor`.
-        let tensor = unsafe {
-            self.0
-                .pointer_checked(Some(c"dltensor"))?
-                .cast::<DlTensor>()
-                .as_ref()
-        };
+        let tensor =
+            unsafe { self.0.pointer_checked(Some(c"dltensor"))?.cast::<DlTensor>().as_ref() };
         if ![CPU, PINNED_CPU].contains(&tensor.device_type) {
             return refuse("be on the CPU");
         }
@@ -70,12 +66,7 @@ impl<'py> Exported<'py> {
         // SAFETY: torch describes its own memory, which the capsule holds while the view borrows
         // it. As with torch's own operations, no other thread may change the tensor meanwhile.
         Ok(unsafe {
-            Tensor::new(
-                data,
-                dtype,
-                shape.map(|n| n as usize),
-                strides.map(|n| n as isize),
-            )
+            Tensor::new(data, dtype, shape.map(|n| n as usize), strides.map(|n| n as isize))
         })
     }
 }

@@ -49,8 +49,7 @@ pub struct Scoring {
 impl Scoring {
     /// What to multiply the queries by, once, for `cap` to finish the scores.
     fn query_factor(self) -> f32 {
-        self.softcap
-            .map_or(self.scale * LOG2_E, |softcap| self.scale / softcap)
+        self.softcap.map_or(self.scale * LOG2_E, |softcap| self.scale / softcap)
     }
 
     #[inline(always)]
@@ -66,21 +65,15 @@ impl Scoring {
 impl Step {
     /// The shape of the result of [`Step::attend`].
     pub fn output_shape(&self, layer: usize, q: &Tensor) -> Result<[usize; 3]> {
-        let (shape, tokens, heads) = (
-            self.pool.layer(layer)?.shape,
-            self.positions.len(),
-            q.heads(),
-        );
+        let (shape, tokens, heads) =
+            (self.pool.layer(layer)?.shape, self.positions.len(), q.heads());
         q.expect("q", self.pool.dtype, [tokens, heads, shape.key_dim])?;
         require!(
             heads > 0 && heads.is_multiple_of(shape.heads),
             "{heads} query heads do not divide among {} KV heads",
             shape.heads
         );
-        require!(
-            heads <= MAX_QUERY_HEADS,
-            "{heads} query heads are more than {MAX_QUERY_HEADS}"
-        );
+        require!(heads <= MAX_QUERY_HEADS, "{heads} query heads are more than {MAX_QUERY_HEADS}");
         Ok([tokens, heads, shape.value_dim])
     }
 
@@ -109,18 +102,8 @@ impl Step {
             );
         }
         let layer = self.pool.layer(layer)?;
-        let inputs = Inputs {
-            step: self,
-            layer,
-            q,
-            group: q.heads() / layer.shape.heads,
-            scoring,
-        };
-        isa.run(Attend {
-            inputs,
-            out,
-            threads,
-        });
+        let inputs = Inputs { step: self, layer, q, group: q.heads() / layer.shape.heads, scoring };
+        isa.run(Attend { inputs, out, threads });
         Ok(())
     }
 }
@@ -150,11 +133,7 @@ impl Inputs<'_> {
         columns.clear();
         for kv_head in task.kv_heads.clone() {
             for token in task.segment.tokens.clone() {
-                let end = task
-                    .segment
-                    .positions
-                    .end
-                    .min(self.step.positions[token] + 1);
+                let end = task.segment.positions.end.min(self.step.positions[token] + 1);
                 let heads = kv_head * self.group..(kv_head + 1) * self.group;
                 columns.extend(heads.map(|head| Column { token, head, end }));
             }
@@ -180,10 +159,7 @@ impl Inputs<'_> {
     fn query<E: Element>(&self, column: Column, to: &mut [E]) {
         let to = &mut to[..self.layer.shape.key_dim];
         // SAFETY: `q` has the step's tokens and `group` heads for each KV head, of `key_dim` `E`s.
-        unsafe {
-            self.q
-                .copy_head(column.token, column.head, to.as_mut_ptr().cast())
-        };
+        unsafe { self.q.copy_head(column.token, column.head, to.as_mut_ptr().cast()) };
     }
 }
 
@@ -206,22 +182,18 @@ impl Kernel for Attend<'_> {
 impl Attend<'_> {
     /// `E` must be the pool's dtype.
     fn run_as<S: Simd, E: Element>(self, simd: S) {
-        let Self {
-            inputs,
-            out,
-            threads,
-        } = self;
+        let Self { inputs, out, threads } = self;
         let schedule = Schedule::new(&inputs, S::LANES, threads);
         let results = Results::<E>::new(&inputs, &schedule, out);
         let work = |(narrow, wide): &mut (Option<_>, Option<_>), index| {
             let task: &Task = &schedule.tasks[index];
             match task.form {
-                Form::Narrow => narrow
-                    .get_or_insert_with(|| Narrow::new(simd, &inputs))
-                    .run(task, &results),
-                Form::Wide => wide
-                    .get_or_insert_with(|| Wide::new(simd, &inputs))
-                    .run(task, &results),
+                Form::Narrow => {
+                    narrow.get_or_insert_with(|| Narrow::new(simd, &inputs)).run(task, &results)
+                }
+                Form::Wide => {
+                    wide.get_or_insert_with(|| Wide::new(simd, &inputs)).run(task, &results)
+                }
             }
         };
         threads::for_each(schedule.threads, schedule.tasks.len(), work);

@@ -152,10 +152,8 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         refill(&mut self.values, columns * self.value_chunks, [zero; 2]);
 
         let factor = simd.splat(self.inputs.scoring.query_factor());
-        let (last, overlap) = (
-            (self.key_chunks - 1) * Self::CHUNK,
-            self.key_chunks * Self::CHUNK - dim,
-        );
+        let (last, overlap) =
+            ((self.key_chunks - 1) * Self::CHUNK, self.key_chunks * Self::CHUNK - dim);
         let mut query = [E::default(); MAX_HEAD_DIM];
         self.queries.clear();
         self.queries.reserve(columns * self.key_chunks);
@@ -168,8 +166,7 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
             for chunk in query.chunks_exact(Self::CHUNK).take(self.key_chunks) {
                 // SAFETY: the slice is one chunk.
                 let [a, b] = unsafe { E::load_chunk(simd, chunk.as_ptr()) };
-                self.queries
-                    .push([simd.mul(a, factor), simd.mul(b, factor)]);
+                self.queries.push([simd.mul(a, factor), simd.mul(b, factor)]);
             }
         }
     }
@@ -210,12 +207,7 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
                 }
                 (head_end, head_bytes) = (head_end + per_head, head_bytes + stride);
             }
-            let pass = Pass {
-                tile,
-                head_bytes,
-                ahead: next.wrapping_add(head_bytes),
-                column,
-            };
+            let pass = Pass { tile, head_bytes, ahead: next.wrapping_add(head_bytes), column };
             column = head_end.min(column + width);
             Some((pass, column - pass.column))
         })
@@ -300,10 +292,8 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
                 max = simd.max(max, score);
             }
             if simd.any_greater(max, simd.splat(*reference + HEADROOM)) {
-                let raised = simd
-                    .lanes(&[max])
-                    .iter()
-                    .fold(*reference, |max, &score| max.max(score));
+                let raised =
+                    simd.lanes(&[max]).iter().fold(*reference, |max, &score| max.max(score));
                 let factor = math::exp2(simd, simd.splat(*reference - raised));
                 (*reference, *sum) = (raised, simd.mul(*sum, factor));
                 let values = &mut self.values[i * self.value_chunks..][..self.value_chunks];
@@ -367,20 +357,15 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
         }
         for position in 0..count.min(TILE) {
             pass.prefetch(W * Self::CHUNK_BYTES);
-            let span = pass.tile[position]
-                .wrapping_add(pass.head_bytes)
-                .cast::<E>()
-                .wrapping_add(offset);
+            let span =
+                pass.tile[position].wrapping_add(pass.head_bytes).cast::<E>().wrapping_add(offset);
             for chunk in 0..W {
                 // SAFETY: the slot and the head are in the pool, and the span in the head.
                 let [a, b] = unsafe { E::load_chunk(simd, span.add(chunk * Self::CHUNK)) };
                 for (column, sums) in sums.iter_mut().enumerate() {
                     let (weight, [sum_a, sum_b]) =
                         (simd.splat(weights[column * TILE + position]), sums[chunk]);
-                    sums[chunk] = [
-                        simd.mul_add(weight, a, sum_a),
-                        simd.mul_add(weight, b, sum_b),
-                    ];
+                    sums[chunk] = [simd.mul_add(weight, a, sum_a), simd.mul_add(weight, b, sum_b)];
                 }
             }
         }
@@ -402,11 +387,7 @@ impl<'a, S: Simd, E: Element> Narrow<'a, S, E> {
                     .copy_from_slice(simd.lanes(&vectors));
             }
             let sum = simd.lanes(&self.sums[i..=i]).iter().sum();
-            let part = Part {
-                reference: self.references[i],
-                sum,
-                values: &mut values,
-            };
+            let part = Part { reference: self.references[i], sum, values: &mut values };
             // SAFETY: this is the task's own column and part.
             unsafe { results.put(self.columns[i], task.part, part) };
         }

@@ -73,17 +73,12 @@ impl<'a, E: Element> Results<'a, E> {
     pub unsafe fn put(&self, Column { token, head, .. }: Column, index: usize, part: Part) {
         let (parts, values, mut sum) = (self.parts[token], &mut part.values[..self.dim], part.sum);
         if parts > 1 {
-            let (first, size) = (
-                self.kept_before[token] * self.heads + head * parts,
-                2 + self.dim,
-            );
+            let (first, size) = (self.kept_before[token] * self.heads + head * parts, 2 + self.dim);
             // SAFETY: the column has `parts` records from `first` on, and this one is the caller's.
             unsafe {
                 let record = self.records.add((first + index) * size);
                 record.cast::<[f32; 2]>().write([part.reference, sum]);
-                record
-                    .add(2)
-                    .copy_from_nonoverlapping(values.as_ptr(), self.dim);
+                record.add(2).copy_from_nonoverlapping(values.as_ptr(), self.dim);
             }
             if self.arrived[first].fetch_add(1, Ordering::AcqRel) + 1 < parts {
                 return;
@@ -100,9 +95,7 @@ impl<'a, E: Element> Results<'a, E> {
         }
         let offset = (token * self.heads + head) * self.dim;
         // SAFETY: the head is within the output, and only a column's last part gets here.
-        E::narrow(values, unsafe {
-            slice::from_raw_parts_mut(self.out.add(offset), self.dim)
-        });
+        E::narrow(values, unsafe { slice::from_raw_parts_mut(self.out.add(offset), self.dim) });
     }
 }
 
@@ -110,9 +103,7 @@ impl<'a, E: Element> Results<'a, E> {
 #[inline(always)]
 fn merge(records: &[f32], values: &mut [f32]) -> f32 {
     let records = records.chunks_exact(2 + values.len());
-    let reference = records
-        .clone()
-        .fold(NO_REFERENCE, |max, record| max.max(record[0]));
+    let reference = records.clone().fold(NO_REFERENCE, |max, record| max.max(record[0]));
     let mut sum = 0.0;
     values.fill(0.0);
     for record in records {

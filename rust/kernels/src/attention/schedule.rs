@@ -44,9 +44,7 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub fn new(inputs: &Inputs, lanes: usize, threads: usize) -> Self {
-        let Inputs {
-            step, layer, group, ..
-        } = *inputs;
+        let Inputs { step, layer, group, .. } = *inputs;
         let shape = layer.shape;
         // Fetching a position costs about as much as two columns.
         let head_cost = |segment: &Segment| {
@@ -55,11 +53,7 @@ impl Schedule {
                 * (shape.key_dim + shape.value_dim)
         };
         let total = step.segments.iter().map(head_cost).sum::<usize>() * shape.heads;
-        let threads = if total < MIN_PARALLEL_COST {
-            1
-        } else {
-            threads
-        };
+        let threads = if total < MIN_PARALLEL_COST { 1 } else { threads };
         let share = if threads > 1 {
             total.div_ceil(threads.saturating_mul(TASKS_PER_THREAD))
         } else {
@@ -73,11 +67,7 @@ impl Schedule {
             for tokens in pieces(segment.tokens.clone(), (TILE_COLUMNS / group).max(1)) {
                 let last = step.positions[tokens.end - 1];
                 let positions = segment.positions.start..segment.positions.end.min(last + 1);
-                let tile = Segment {
-                    tokens,
-                    positions,
-                    row: segment.row,
-                };
+                let tile = Segment { tokens, positions, row: segment.row };
                 let (form, max_heads) = if narrow::suits(shape, tile.tokens.len() * group, lanes) {
                     (Form::Narrow, shape.heads)
                 } else {
@@ -86,23 +76,14 @@ impl Schedule {
                 let cuts = (head_cost(&tile) * max_heads).div_ceil(share);
                 let length = tile.positions.len().div_ceil(cuts).max(MIN_PART_POSITIONS);
                 let mut part = parts[tile.tokens.start];
-                for positions in pieces(
-                    tile.positions.clone(),
-                    length.next_multiple_of(narrow::TILE),
-                ) {
-                    let segment = Segment {
-                        positions,
-                        ..tile.clone()
-                    };
+                for positions in
+                    pieces(tile.positions.clone(), length.next_multiple_of(narrow::TILE))
+                {
+                    let segment = Segment { positions, ..tile.clone() };
                     // Rounding up spares a piece that is only just over its share.
                     let heads = share.div_ceil(head_cost(&segment)).min(max_heads);
                     for kv_heads in pieces(0..shape.heads, heads) {
-                        tasks.push(Task {
-                            form,
-                            segment: segment.clone(),
-                            kv_heads,
-                            part,
-                        });
+                        tasks.push(Task { form, segment: segment.clone(), kv_heads, part });
                     }
                     part += 1;
                 }
@@ -112,11 +93,7 @@ impl Schedule {
         // Among equals, keep the order of the rows: neighbours often share blocks.
         tasks.reverse();
         tasks.sort_by_key(|task| Reverse(head_cost(&task.segment) * task.kv_heads.len()));
-        Self {
-            tasks,
-            parts,
-            threads,
-        }
+        Self { tasks, parts, threads }
     }
 }
 
@@ -124,7 +101,5 @@ impl Schedule {
 #[inline(always)]
 pub(super) fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
     let end = range.end;
-    range
-        .step_by(length)
-        .map(move |start| start..end.min(start + length))
+    range.step_by(length).map(move |start| start..end.min(start + length))
 }

@@ -24,19 +24,9 @@ fn nans<E: Element>(count: usize) -> Vec<E> {
 }
 
 fn view<E>(data: &[E], dtype: Dtype, heads: usize, dim: usize) -> Tensor<'_> {
-    let (shape, strides) = (
-        [data.len() / (heads * dim), heads, dim],
-        [heads * dim, dim, 1],
-    );
+    let (shape, strides) = ([data.len() / (heads * dim), heads, dim], [heads * dim, dim, 1]);
     // SAFETY: the view covers the slice.
-    unsafe {
-        Tensor::new(
-            data.as_ptr().cast(),
-            dtype,
-            shape,
-            strides.map(|n| n as isize),
-        )
-    }
+    unsafe { Tensor::new(data.as_ptr().cast(), dtype, shape, strides.map(|n| n as isize)) }
 }
 
 fn bytes<E>(data: &mut [E]) -> *mut [u8] {
@@ -50,15 +40,10 @@ fn reference<E: Element>(query: &[E], history: &[(&[E], &[E])], scoring: Scoring
     for (key, value) in history {
         let dot: f64 = query.iter().zip(*key).map(|(q, k)| wide(q) * wide(k)).sum();
         let score = f64::from(scoring.scale) * dot;
-        let weight = scoring
-            .softcap
-            .map(f64::from)
-            .map_or(score, |cap| cap * (score / cap).tanh())
-            .exp();
+        let weight =
+            scoring.softcap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp();
         sum += weight;
-        out.iter_mut()
-            .zip(*value)
-            .for_each(|(out, value)| *out += weight * wide(value));
+        out.iter_mut().zip(*value).for_each(|(out, value)| *out += weight * wide(value));
     }
     out.iter().map(|out| out / sum).collect()
 }
@@ -69,10 +54,8 @@ fn check<E: Element>(seed: u64, dtype: Dtype, tolerance: f64) {
     let (key_dim, value_dim) = (dim(), dim());
     let (heads, group, tokens_per_block) =
         (rng.usize(1..=3), rng.usize(1..=7), 1 << rng.usize(..7));
-    let scoring = Scoring {
-        scale: 3.0 / (key_dim as f32).sqrt(),
-        softcap: rng.bool().then_some(5.0),
-    };
+    let scoring =
+        Scoring { scale: 3.0 / (key_dim as f32).sqrt(), softcap: rng.bool().then_some(5.0) };
 
     // A long decode, a few drafts, a prefill, and then rows that share their first blocks.
     let common = tokens_per_block * rng.usize(1..=128 / tokens_per_block);
@@ -99,17 +82,7 @@ fn check<E: Element>(seed: u64, dtype: Dtype, tolerance: f64) {
     let mut pages = nans::<E>(num_slots * heads * (key_dim + value_dim));
     let mut pool = Pool::new(dtype, table.len() + 1, tokens_per_block).unwrap();
     // SAFETY: `pages` outlives the pool, and is not used otherwise.
-    unsafe {
-        pool.add_layer(
-            LayerShape {
-                heads,
-                key_dim,
-                value_dim,
-            },
-            bytes(&mut pages),
-        )
-    }
-    .unwrap();
+    unsafe { pool.add_layer(LayerShape { heads, key_dim, value_dim }, bytes(&mut pages)) }.unwrap();
     let pool = Arc::new(pool);
     let plan = |queries: &[usize], shared_prefixes: &[[i32; 3]]| {
         let (mut query_starts, mut slots) = (vec![0], Vec::new());
@@ -120,10 +93,7 @@ fn check<E: Element>(seed: u64, dtype: Dtype, tolerance: f64) {
         let rows = Rows {
             query_starts: &query_starts,
             seq_lens: &lens.iter().map(|&len| len as i32).collect::<Vec<_>>(),
-            block_table: Table {
-                entries: &table,
-                width,
-            },
+            block_table: Table { entries: &table, width },
             slots: &slots,
             shared_prefixes,
             indirection: None,
@@ -136,18 +106,9 @@ fn check<E: Element>(seed: u64, dtype: Dtype, tolerance: f64) {
         draw::<E>(rng, slots.len() * heads * key_dim),
         draw::<E>(rng, slots.len() * heads * value_dim),
     );
-    fill.write(
-        0,
-        view(&k, dtype, heads, key_dim),
-        view(&v, dtype, heads, value_dim),
-        2,
-    )
-    .unwrap();
+    fill.write(0, view(&k, dtype, heads, key_dim), view(&v, dtype, heads, value_dim), 2).unwrap();
     let mut last_written = vec![usize::MAX; num_slots];
-    slots
-        .iter()
-        .enumerate()
-        .for_each(|(token, &slot)| last_written[slot as usize] = token);
+    slots.iter().enumerate().for_each(|(token, &slot)| last_written[slot as usize] = token);
 
     let (step, slots) = plan(&queries, &[shared.map(|n| n as i32)]);
     let q = draw::<E>(rng, slots.len() * heads * group * key_dim);
@@ -158,12 +119,7 @@ fn check<E: Element>(seed: u64, dtype: Dtype, tolerance: f64) {
         {
             let history: Vec<_> = (0..=position)
                 .map(|seen| last_written[slot(row, seen)] * heads + head / group)
-                .map(|i| {
-                    (
-                        &k[i * key_dim..][..key_dim],
-                        &v[i * value_dim..][..value_dim],
-                    )
-                })
+                .map(|i| (&k[i * key_dim..][..key_dim], &v[i * value_dim..][..value_dim]))
                 .collect();
             expected.extend(reference(q_heads.next().unwrap(), &history, scoring));
         }
@@ -173,15 +129,8 @@ fn check<E: Element>(seed: u64, dtype: Dtype, tolerance: f64) {
         let (mut out, threads) = (nans::<E>(expected.len()), [1, 2, 9][rng.usize(..3)]);
         // SAFETY: nothing else uses `out` meanwhile, and any bytes are an `E`.
         let out_bytes = unsafe { &mut *bytes(&mut out) };
-        step.attend(
-            0,
-            view(&q, dtype, heads * group, key_dim),
-            scoring,
-            out_bytes,
-            isa,
-            threads,
-        )
-        .unwrap();
+        step.attend(0, view(&q, dtype, heads * group, key_dim), scoring, out_bytes, isa, threads)
+            .unwrap();
         for (i, (out, expected)) in out.iter().zip(&expected).enumerate() {
             let error = (f64::from(out.to_f32()) - expected).abs();
             assert!(

@@ -20,7 +20,7 @@ use super::schedule::{Task, pieces};
 use super::{Column, Inputs};
 use crate::element::Element;
 use crate::pool::{MAX_HEAD_DIM, Plane};
-use crate::simd::{CACHE_LINE_BYTES, Simd, math};
+use crate::simd::{CACHE_LINE_BYTES, MAX_LANES, Simd, math};
 use crate::step::History;
 
 /// Positions in a tile: a multiple of `ROWS`.
@@ -40,11 +40,18 @@ impl<S: Simd> Widened<S> {
     fn new(simd: S, dim: usize) -> Self {
         const LINE: usize = CACHE_LINE_BYTES / size_of::<f32>();
         let stride = (dim.div_ceil(LINE) | 1) * LINE;
-        Self {
-            vectors: vec![simd.splat(0.0); TILE * stride / S::LANES],
-            dim,
-            stride,
-        }
+        Self { vectors: vec![simd.splat(0.0); TILE * stride / S::LANES], dim, stride }
+    }
+
+    #[inline(always)]
+    fn rows(&mut self, simd: S) -> impl Iterator<Item = &mut [f32]> {
+        simd.lanes_mut(&mut self.vectors).chunks_exact_mut(self.stride)
+    }
+
+    /// The vector of a row that begins at element `d`.
+    #[inline(always)]
+    fn vector(&mut self, row: usize, d: usize) -> &mut S::Vector {
+        &mut self.vectors[(row * self.stride + d) / S::LANES]
     }
 
     #[inline(always)]
@@ -56,18 +63,11 @@ impl<S: Simd> Widened<S> {
         head: usize,
         positions: Range<usize>,
     ) {
-        for (row, position) in simd
-            .lanes_mut(&mut self.vectors)
-            .chunks_exact_mut(self.stride)
-            .zip(positions)
-        {
+        let dim = self.dim;
+        for (row, position) in self.rows(simd).zip(positions) {
             // SAFETY: the slot and the head are in the pool, where a head is `dim` `E`s.
             unsafe {
-                E::widen(
-                    simd,
-                    plane.at(history.run(position).0, head).cast(),
-                    &mut row[..self.dim],
-                )
+                E::widen(simd, plane.at(history.run(position).0, head).cast(), &mut row[..dim])
             };
         }
     }
@@ -122,10 +122,8 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
             || {
                 self.begin(task);
                 for positions in pieces(task.segment.positions.clone(), TILE) {
-                    self.keys
-                        .fill::<E>(simd, &layer.keys, history, head, positions.clone());
-                    self.values
-                        .fill::<E>(simd, &layer.values, history, head, positions.clone());
+                    self.keys.fill::<E>(simd, &layer.keys, history, head, positions.clone());
+                    self.values.fill::<E>(simd, &layer.values, history, head, positions.clone());
                     self.ahead =
                         positions.end..task.segment.positions.end.min(positions.end + TILE);
                     for panel in pieces(0..self.references.len(), PANEL_VECTORS) {
@@ -146,17 +144,14 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         );
     }
 
-    /// Where a column lies among heads of `rows` rows: its first float, and the stride of the rest.
+    /// Where a vector of columns lies among heads of `rows` rows: its first row, and their stride.
     #[inline(always)]
-    fn place(&self, column: usize, rows: usize) -> (usize, usize) {
-        let full = PANEL_VECTORS * S::LANES;
-        let first = column - column % full;
-        (
-            first * rows + column % full,
-            full.min(self.references.len() * S::LANES - first),
-        )
+    fn place(&self, vector: usize, rows: usize) -> (usize, usize) {
+        let panel = vector - vector % PANEL_VECTORS;
+        (panel * rows + vector - panel, PANEL_VECTORS.min(self.references.len() - panel))
     }
 
+    /// Clears the sums and lays out the queries, which pass through the idle tile of keys.
     #[inline(always)]
     fn begin(&mut self, task: &Task) {
         let (simd, dim) = (self.simd, self.keys.dim);
@@ -167,20 +162,26 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         refill(&mut self.weight_sums, vectors, zero);
         refill(&mut self.value_sums, vectors * self.value_rows, zero);
 
-        let (mut query, mut widened) = ([E::default(); MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
-        for (i, &column) in self.columns.iter().enumerate() {
-            self.inputs.query(column, &mut query);
-            // SAFETY: both arrays are equally long.
-            unsafe { E::widen(simd, query.as_ptr(), &mut widened[..dim]) };
-            let (first, stride) = self.place(i, dim);
-            let packed = &mut simd.lanes_mut(&mut self.queries)[first..];
-            for (d, &element) in widened[..dim].iter().enumerate() {
-                packed[d * stride] = element;
-            }
-        }
         let factor = simd.splat(self.inputs.scoring.query_factor());
-        for query in &mut self.queries {
-            *query = simd.mul(*query, factor);
+        let mut query = [E::default(); MAX_HEAD_DIM];
+        for (vector, columns) in self.columns.chunks(S::LANES).enumerate() {
+            for (&column, row) in columns.iter().zip(self.keys.rows(simd)) {
+                self.inputs.query(column, &mut query);
+                // SAFETY: `query` has at least `dim` elements.
+                unsafe { E::widen(simd, query.as_ptr(), &mut row[..dim]) };
+            }
+            let (first, stride) = self.place(vector, dim);
+            for dims in pieces(0..dim, S::LANES) {
+                let mut square = [zero; MAX_LANES];
+                for (row, vector) in square.iter_mut().enumerate().take(S::LANES) {
+                    if row < columns.len() {
+                        *vector = simd.mul(*self.keys.vector(row, dims.start), factor);
+                    }
+                }
+                for (d, &vector) in dims.zip(&simd.transpose(square)) {
+                    self.queries[first + d * stride] = vector;
+                }
+            }
         }
     }
 
@@ -191,10 +192,8 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         let columns =
             &self.columns[first * S::LANES..self.columns.len().min((first + V) * S::LANES)];
         // The last column sees the most.
-        let count = positions
-            .end
-            .min(columns[columns.len() - 1].end)
-            .saturating_sub(positions.start);
+        let count =
+            positions.end.min(columns[columns.len() - 1].end).saturating_sub(positions.start);
         if count == 0 {
             return;
         }
@@ -204,13 +203,11 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         let queries = &self.queries[first * self.keys.dim..].as_chunks::<V>().0[..self.keys.dim];
         let scores = self.scores.as_chunks_mut::<V>().0;
         let (keys, stride) = (simd.lanes(&self.keys.vectors), self.keys.stride);
-        for (i, scores) in scores.as_chunks_mut::<ROWS>().0[..count.div_ceil(ROWS)]
-            .iter_mut()
-            .enumerate()
+        for (i, scores) in
+            scores.as_chunks_mut::<ROWS>().0[..count.div_ceil(ROWS)].iter_mut().enumerate()
         {
             let until = self.ahead.end.min(self.ahead.start + pace);
-            self.inputs
-                .prefetch(task, std::mem::replace(&mut self.ahead.start, until)..until);
+            self.inputs.prefetch(task, std::mem::replace(&mut self.ahead.start, until)..until);
             *scores = product(simd, &keys[i * ROWS * stride..], [stride, 1], queries);
         }
 
@@ -231,9 +228,8 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
             &mut self.weight_sums[first..][..V],
         );
 
-        let sums = &mut self.value_sums[first * self.value_rows..]
-            .as_chunks_mut::<V>()
-            .0[..self.value_rows];
+        let sums = &mut self.value_sums[first * self.value_rows..].as_chunks_mut::<V>().0
+            [..self.value_rows];
         let (values, stride) = (simd.lanes(&self.values.vectors), self.values.stride);
         let (whole, rest) = sums.as_chunks_mut::<ROWS>();
         for (i, sums) in whole.iter_mut().enumerate() {
@@ -247,32 +243,30 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         }
     }
 
+    /// Hands in the columns, whose sums pass through the idle tile of values.
     #[inline(always)]
-    fn end(&self, task: &Task, results: &Results<E>) {
+    fn end(&mut self, task: &Task, results: &Results<E>) {
         let simd = self.simd;
-        let values = &mut [0.0; MAX_HEAD_DIM][..self.values.dim];
-        for (i, &column) in self.columns.iter().enumerate() {
-            let (first, stride) = self.place(i, self.value_rows);
-            let sums = &simd.lanes(&self.value_sums)[first..];
-            for (d, value) in values.iter_mut().enumerate() {
-                *value = sums[d * stride];
+        for (vector, columns) in self.columns.chunks(S::LANES).enumerate() {
+            let (first, stride) = self.place(vector, self.value_rows);
+            for dims in pieces(0..self.values.dim, S::LANES) {
+                let mut square = [simd.splat(0.0); MAX_LANES];
+                for (i, vector) in square.iter_mut().enumerate().take(S::LANES) {
+                    if i < dims.len() {
+                        *vector = self.value_sums[first + (dims.start + i) * stride];
+                    }
+                }
+                for (row, &vector) in simd.transpose(square).iter().enumerate().take(S::LANES) {
+                    *self.values.vector(row, dims.start) = vector;
+                }
             }
-            let (reference, sum) = (
-                simd.lanes(&self.references)[i],
-                simd.lanes(&self.weight_sums)[i],
-            );
-            // SAFETY: this is the task's own column and part.
-            unsafe {
-                results.put(
-                    column,
-                    task.part,
-                    Part {
-                        reference,
-                        sum,
-                        values,
-                    },
-                )
-            };
+            for (lane, (&column, values)) in columns.iter().zip(self.values.rows(simd)).enumerate()
+            {
+                let reference = simd.lanes(&self.references[vector..])[lane];
+                let sum = simd.lanes(&self.weight_sums[vector..])[lane];
+                // SAFETY: this is the task's own column and part.
+                unsafe { results.put(column, task.part, Part { reference, sum, values }) };
+            }
         }
     }
 }

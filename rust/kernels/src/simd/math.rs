@@ -8,13 +8,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use super::Simd;
 
 /// A minimax fit of `(2^f - 1) / f`, highest power first.
-const SLOPE: [f32; 5] = [
-    0.001_333_353_9,
-    0.009_666_245,
-    0.055_505_004,
-    0.240_223_51,
-    LN_2,
-];
+const SLOPE: [f32; 5] = [0.001_333_353_9, 0.009_666_245, 0.055_505_004, 0.240_223_51, LN_2];
 /// Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
 const ROUNDER: f32 = ((3 << 22) + 127) as f32;
 
@@ -43,11 +37,7 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 pub(crate) fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let saturated = simd.min(simd.splat(40.0), simd.mul(x, simd.splat(2.0 * LOG2_E)));
     let [power, fraction, slope] = split(simd, saturated);
-    let m = simd.mul_add(
-        power,
-        simd.mul(fraction, slope),
-        simd.sub(power, simd.splat(1.0)),
-    );
+    let m = simd.mul_add(power, simd.mul(fraction, slope), simd.sub(power, simd.splat(1.0)));
     simd.div(m, simd.add(m, simd.splat(2.0)))
 }
 
@@ -66,10 +56,7 @@ mod tests {
             for x in (-12_000..2_000).map(|i| i as f32 / 100.0) {
                 assert!(close(exp2(x), f64::from(x).exp2()), "exp2({x})");
             }
-            for x in (-2_000..2_000)
-                .map(|i| (i as f32 / 100.0).exp())
-                .flat_map(|x| [x, -x])
-            {
+            for x in (-2_000..2_000).map(|i| (i as f32 / 100.0).exp()).flat_map(|x| [x, -x]) {
                 assert!(close(tanh(x), f64::from(x).tanh()), "tanh({x})");
             }
             assert_eq!(exp2(f32::NEG_INFINITY), 0.0);

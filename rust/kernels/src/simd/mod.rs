@@ -16,6 +16,7 @@ use half::f16;
 pub(crate) use portable::Portable;
 
 pub(crate) const CACHE_LINE_BYTES: usize = 64;
+pub(crate) const MAX_LANES: usize = 16;
 
 /// Vectors of `f32`.
 ///
@@ -62,6 +63,19 @@ pub(crate) unsafe trait Simd: Copy + Sync {
     unsafe fn load(self, from: *const f32) -> Self::Vector {
         // SAFETY: a vector is `LANES` floats.
         unsafe { from.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// Transposes the first `LANES` vectors: as many perfect shuffles as an index has bits.
+    #[inline(always)]
+    fn transpose(self, mut square: [Self::Vector; MAX_LANES]) -> [Self::Vector; MAX_LANES] {
+        for _ in 0..Self::LANES.ilog2() {
+            let before = square;
+            for i in 0..Self::LANES / 2 {
+                [square[2 * i], square[2 * i + 1]] =
+                    self.interleave(before[i], before[i + Self::LANES / 2]);
+            }
+        }
+        square
     }
 
     #[inline(always)]

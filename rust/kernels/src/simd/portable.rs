@@ -14,11 +14,7 @@ pub(crate) struct Portable<const N: usize>;
 unsafe impl<const N: usize> Simd for Portable<N> {
     type Vector = [f32; N];
     const LANES: usize = N;
-    const REGISTERS: usize = if cfg!(target_arch = "x86_64") && N < 16 {
-        16
-    } else {
-        32
-    };
+    const REGISTERS: usize = if cfg!(target_arch = "x86_64") && N < 16 { 16 } else { 32 };
 
     #[inline(never)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
@@ -100,13 +96,7 @@ unsafe impl<const N: usize> Simd for Portable<N> {
 
     #[inline]
     fn fold(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
-        from_fn(|i| {
-            if i < N / 2 {
-                a[i] + a[i + N / 2]
-            } else {
-                b[i - N / 2] + b[i]
-            }
-        })
+        from_fn(|i| if i < N / 2 { a[i] + a[i + N / 2] } else { b[i - N / 2] + b[i] })
     }
 
     #[inline]
