@@ -191,7 +191,7 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
         let simd = self.simd;
         let columns =
             &self.columns[first * S::LANES..self.columns.len().min((first + V) * S::LANES)];
-        // The last column sees the most.
+        // No column sees less than the one before it.
         let count =
             positions.end.min(columns[columns.len() - 1].end).saturating_sub(positions.start);
         if count == 0 {
@@ -213,13 +213,11 @@ impl<'a, S: Simd, E: Element> Wide<'a, S, E> {
 
         let scores = &mut scores[..count];
         self.inputs.scoring.cap(simd, scores.as_flattened_mut());
-        if columns[0].end < positions.start + count {
-            let lanes = simd.lanes_mut(scores.as_flattened_mut());
-            for (i, column) in columns.iter().enumerate() {
-                for hidden in column.end.saturating_sub(positions.start)..count {
-                    lanes[hidden * V * S::LANES + i] = f32::NEG_INFINITY;
-                }
-            }
+        for (i, scores) in
+            scores.iter_mut().enumerate().skip(columns[0].end.saturating_sub(positions.start))
+        {
+            let blind = columns.partition_point(|column| column.end <= positions.start + i);
+            simd.lanes_mut(scores)[..blind].fill(f32::NEG_INFINITY);
         }
         let factors = weigh(
             simd,
