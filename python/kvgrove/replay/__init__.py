@@ -1,0 +1,1 @@
+"""The capacity planner: recorded requests, replayed through a cache that keeps only books."""
