@@ -1,8 +1,10 @@
 """`kvgrove replay`. torch is loaded last, so that a mistake in a flag or the file shows at once."""
 
 import argparse
+import gc
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +110,7 @@ def _hit_rates(
     with terminal.progress(
         "Replaying", len(policies) * len(sizes) * len(workload.prompts)
     ) as meter:
+        _load_torch()
         from kvgrove.replay.simulation import replay_hits
 
         for policy in policies:
@@ -120,3 +123,15 @@ def _hit_rates(
                     meter.update(done := done + 1)
                 rates[policy].append(hit_tokens / workload.total_tokens)
     return rates
+
+
+def _load_torch() -> None:
+    """Hide what the import makes from the collector, whose scans of it can outlast a replay."""
+    # With transformers comes triton, which reports its objects as leaks if they are frozen.
+    if "torch" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("torch")
+            gc.freeze()
+        finally:
+            gc.enable()

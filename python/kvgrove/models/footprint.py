@@ -1,19 +1,19 @@
 """The bytes that a token takes in the cache, from a model's config alone.
 
-`survey` learns the same from a pass through the model, which needs its weights.
+The model is built on the meta device, where its weights have shapes and no bytes, and then
+surveyed like one that was loaded.
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from kvgrove.kernels.interface import DTYPES
-from kvgrove.models.limits import _STATELESS_LAYER_TYPES, refuse_by_config
+from kvgrove.models.attention import PAGED, STOCK, select_attention
+from kvgrove.models.limits import refuse_by_config
 from kvgrove.models.loading import _locate, _reading, _refusing
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+from kvgrove.models.survey import survey
 
 
 class Footprint(NamedTuple):
@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
 
 def read_footprint(source: str, dtype: str | None = None) -> Footprint:
     """Read the config of a name or a folder. `dtype` defaults to its own, or else to bfloat16."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     name = _locate(source)
     is_folder = Path(name).is_dir()
@@ -33,29 +33,25 @@ def read_footprint(source: str, dtype: str | None = None) -> Footprint:
         if is_folder and not Path(name, "config.json").is_file():
             raise FileNotFoundError("the folder has no config.json")
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    own = config.dtype if config.dtype in DTYPES else torch.bfloat16
+    dtype = dtype or str(own).removeprefix("torch.")
+
     with _refusing(name):
         refuse_by_config(config)
-    with _reading(f"the layer shapes of {name}"):
-        text = config.get_text_config()
-        kinds = getattr(text, "layer_types", None)
-        values = sum(
-            _values_per_token(layer)
-            for index, layer in enumerate(text.per_layer_config)
-            if not kinds or kinds[index] not in _STATELESS_LAYER_TYPES
-        )
-        if values <= 0:
-            raise ValueError("it has no attention layers")
-    own = next((it for it in (text.dtype, config.dtype) if it in DTYPES), torch.bfloat16)
-    dtype = dtype or str(own).removeprefix("torch.")
+        with torch.device("meta"):
+            # Experts run on the meta device only in bfloat16.
+            module = AutoModelForCausalLM.from_config(
+                config, dtype=torch.bfloat16, attn_implementation=STOCK, trust_remote_code=False
+            )
+        select_attention(module, PAGED)
+        _fix_rotations(module)
+        layers = survey(module.eval()).layers
+    values = sum(it.num_kv_heads * (it.head_dim + (it.value_dim or it.head_dim)) for it in layers)
     return Footprint(values * getattr(torch, dtype).itemsize, dtype)
 
 
-def _values_per_token(layer: "PreTrainedConfig") -> int:
-    heads: int = layer.num_attention_heads
-    kv_heads: int = getattr(layer, "num_key_value_heads", None) or heads
-    key_dim: int = (
-        getattr(layer, "qk_head_dim", None)
-        or getattr(layer, "head_dim", None)
-        or layer.hidden_size // heads
-    )
-    return kv_heads * (key_dim + (getattr(layer, "v_head_dim", None) or key_dim))
+def _fix_rotations(module: Any) -> None:
+    """Rotations that adapt to the length would read the positions, which have no values here."""
+    for part in module.modules():
+        if kind := getattr(part, "rope_type", None):
+            part.rope_type = dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"

@@ -34,7 +34,7 @@ class EstimatingEncoder(Encoder):
         self.was_used = True
         data = text.encode()
         words = np.frombuffer(data + bytes(-len(data) % 4), "<u4")
-        return (words % MAX_TOKEN).astype(np.int32)
+        return np.array(words % MAX_TOKEN, np.int32)
 
 
 class ModelEncoder(Encoder):

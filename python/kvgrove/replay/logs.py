@@ -6,6 +6,7 @@ messages, or a list of prompts. A ShareGPT conversation gives a request for each
 
 import hashlib
 import json
+import reprlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,12 +19,13 @@ from kvgrove.replay.workload import Ids
 
 # The first key that a record has counts, so token ids win over the text that they came from.
 _TOKEN_KEYS = ("prompt_token_ids", "input_ids", "token_ids")
-_CONVERSATION_KEYS = ("conversations", "conversation")
-_KEYS = (*_TOKEN_KEYS, *_CONVERSATION_KEYS, "messages", "prompt", "input", "text", "tokens")
+_PROMPT_KEYS = ("prompt", "input", "text")
+_KEYS = (*_TOKEN_KEYS, "conversations", "messages", *_PROMPT_KEYS, "conversation", "tokens")
 _ROLES = {
     "human": "user",
     "developer": "system",
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant"),
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
 
 
@@ -40,16 +42,18 @@ def logged_prompts(fields: dict[str, object], encoder: Encoder) -> Iterator[Ids]
     """Yield the tokens of each request that a record holds."""
     key = next((key for key in _KEYS if key in fields), None)
     if key is None:
+        others = f", only {reprlib.repr(list(fields))}" if fields else ""
         raise InvalidArgumentError(
-            f"it has no hash_ids, prompt, messages, conversations or prompt_token_ids, "
-            f"only {list(fields)[:10]}"
+            f"it has no hash_ids, prompt, messages, conversations or prompt_token_ids{others}"
         )
     value, preamble = fields[key], _preamble(fields)
-    if key in _CONVERSATION_KEYS:
+    if key in ("conversations", "conversation"):
         chat = _chat(key, value, preamble)
         for end, turn in enumerate(chat, 1):
             if turn["role"] == "user":
                 yield encoder.encode_chat(chat[:end])
+            elif turn["role"] not in ("assistant", "system", "tool"):
+                raise unexpected("a speaker", "human, gpt, system or tool", turn["role"])
     elif key in (*_TOKEN_KEYS, "tokens"):
         yield _token_ids(key, value)
     elif key == "messages":
@@ -114,10 +118,8 @@ def _turn(name: str, message: object) -> dict[str, str]:
     if not isinstance(message, dict):
         raise unexpected(name, "an object with a role and content", message)
     fields = fields_of(message)
-    role, content = (
-        fields.get("role", fields.get("from")),
-        fields.get("content", fields.get("value")),
-    )
+    role = fields.get("role", fields.get("from"))
+    content = fields.get("content", fields.get("value"))
     if not isinstance(role, str):
         raise unexpected(f"the role of {name}", "text", role)
     calls = fields.get("tool_calls")

@@ -36,8 +36,10 @@ def read_workload(
             else:
                 prompts = [(ids, len(ids)) for ids in logged_prompts(fields, encoder)]
             if is_timed != ("timestamp" in fields):
-                has, lacks = (first_line, line) if is_timed else (line, first_line)
-                raise InvalidArgumentError(f"line {has} has a timestamp, but line {lacks} has none")
+                raise InvalidArgumentError(
+                    f"it has {'no' if is_timed else 'a'} timestamp, unlike the first record, on "
+                    f"line {first_line}: all need one, or none"
+                )
             time = as_time("timestamp", fields["timestamp"]) if is_timed else 0
         except InvalidArgumentError as error:
             raise broken(line, error) from None

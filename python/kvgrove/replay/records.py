@@ -22,8 +22,8 @@ from kvgrove.replay.fields import is_message, is_number
 _CHUNK_BYTES = 1 << 18
 # A value that the window cuts short fails at most this far from the cut, as in `\ud83d\ude0`.
 _LOOKAHEAD_CHARS = 16
-# Between records. Files that were joined have a byte-order mark at each seam.
-_GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#).*)*")
+# Between records: space, commas, comments, and the byte-order marks of files that were joined.
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*")
 _DECODER = json.JSONDecoder()
 
 
