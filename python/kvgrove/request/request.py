@@ -111,5 +111,8 @@ class Branch:
 
     rows: int = 1
 
+    furnished_rows: int = 1
+    """The rows that have blocks. Beams that the last step added get theirs in the next."""
+
     forks: list[Output] = field(default_factory=list)
     """Samples that get branches of their own once this one has computed the prompt."""

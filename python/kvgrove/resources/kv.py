@@ -61,7 +61,7 @@ class KVResourceManager(BaseResourceManager):
                 if has_stepped
                 else branch.computed // self.tokens_per_block
             )
-            held += (blocks - shared) * (branch.rows if branch.computed > job.prompt_len else 1)
+            held += (blocks - shared) * branch.furnished_rows
         return held
 
     def match(self, job: Job) -> Match:
@@ -107,7 +107,8 @@ class KVResourceManager(BaseResourceManager):
             if branch.job.finished:
                 continue
             if branch.output is None:
-                branch.rows = branch.sequence.width
+                width = branch.sequence.width
+                branch.furnished_rows, branch.rows = min(branch.rows, width), width
             elif branch.forks or branch.output.finish_reason:
                 self._regroup(branch)
 
