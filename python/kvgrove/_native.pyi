@@ -111,6 +111,8 @@ class Trie:
     @property
     def max_token(self) -> int: ...
     @property
+    def max_length(self) -> int: ...
+    @property
     def nbytes(self) -> int: ...
 
 @final
@@ -133,7 +135,7 @@ class SearchState:
     def sums(self) -> NDArray[np.float32]:
         """Return each beam's sum of log-probabilities."""
 
-    def allowed(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    def allowed(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """With a trie, return the beam and the token of every candidate for the next step."""
 
     def candidates_needed(self) -> int:

@@ -14,24 +14,43 @@ def argmax(scores: torch.Tensor) -> torch.Tensor:
 
 
 def topk(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the `k` largest of each row, or all if it has fewer, best first, and their columns.
+    """Return the `k` largest of each row, or all if it has fewer, best first, and their columns."""
+    return joint_topk(scores[:, None], scores.new_zeros(len(scores), 1, 1), k)
 
-    They lie in the `k` chunks of the row whose maxima are largest, and maxima are cheap.
+
+def joint_topk(
+    scores: torch.Tensor, offsets: torch.Tensor, k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `topk((scores + offsets).flatten(1), k)`, without forming that sum.
+
+    `scores` is `[groups, rows, columns]`, and `offsets` is `[groups, rows, 1]`. A group's `k`
+    largest lie in the `k` chunks whose maxima are largest, or after a row's last whole chunk, and
+    maxima are cheap.
     """
-    rows, columns = scores.shape
-    chunks = columns // _CHUNK
-    if chunks < 4 * k:
-        return tuple(scores.topk(min(k, columns)))  # type: ignore[return-value]
-    maxima = scores[:, : chunks * _CHUNK].reshape(rows, chunks, _CHUNK).amax(-1)
-    offsets = torch.arange(_CHUNK, device=scores.device)
-    likely = (maxima.topk(k).indices[..., None] * _CHUNK + offsets).flatten(1)
-    remainder = torch.arange(chunks * _CHUNK, columns, device=scores.device)
-    candidates = torch.cat([likely, remainder.expand(rows, -1)], dim=1)
-    best, places = scores.gather(1, candidates).topk(k)
-    return best, candidates.gather(1, places)
+    groups, rows, columns = scores.shape
+    chunks, device = columns // _CHUNK, scores.device
+    if rows * chunks < 4 * k:
+        best, places = (scores + offsets).flatten(1).topk(min(k, rows * columns))
+        return best, places
+    maxima = scores[..., : chunks * _CHUNK].unflatten(2, (chunks, _CHUNK)).amax(-1)
+    likely = (maxima + offsets).flatten(1).topk(k).indices[..., None]
+    row_starts = torch.arange(rows, device=device)[:, None] * columns
+    chunk_starts = likely // chunks * columns + likely % chunks * _CHUNK
+    inside = (chunk_starts + torch.arange(_CHUNK, device=device)).flatten(1)
+    after = (row_starts + torch.arange(chunks * _CHUNK, columns, device=device)).flatten()
+    places = torch.cat([inside, after.expand(groups, -1)], dim=1)
+    sums = scores.flatten(1).gather(1, places) + offsets.flatten(1).gather(1, places // columns)
+    best, ranks = sums.topk(k)
+    return best, places.gather(1, ranks)
 
 
 def logsumexp(logits: torch.Tensor) -> torch.Tensor:
-    """Return each row's in float32, in slices whose temporaries stay in the processor's cache."""
+    """Return what `log_softmax` subtracts from each row, in float32.
+
+    `torch.logsumexp` rounds differently, by some 2e-5 for a large vocabulary, and over a beam's
+    tokens that adds up to a visible gap from transformers' score. The rows go in slices, whose
+    temporaries stay in the processor's cache.
+    """
     rows = max(1, _SLICE_ELEMENTS[logits.device.type] // logits.shape[1])
-    return torch.cat([part.float().logsumexp(-1) for part in logits.split(rows)])
+    parts = (part.float() for part in logits.split(rows))
+    return torch.cat([part.amax(-1) - part.log_softmax(-1).amax(-1) for part in parts])

@@ -5,8 +5,7 @@ trie those that the trie allows. Nothing here is done once for each beam.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,12 +13,15 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove._native import SearchState
-from kvgrove.decoding.reductions import logsumexp, topk
+from kvgrove.decoding.reductions import joint_topk, logsumexp
 from kvgrove.request.beam_search import BeamSearch
 from kvgrove.request.result import Output
 
 _Candidates: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]
 """The beam, the token and the token's log-probability."""
+
+_Group: TypeAlias = dict[SearchState, int]
+"""Searches whose candidates are found together, each with its first row of the logits."""
 
 
 class Search:
@@ -64,47 +66,53 @@ class Children(NamedTuple):
 
 def advance(searches: Sequence[Search], logits: torch.Tensor) -> list[Children]:
     """Advance each search. `logits` has the rows of their beams, end to end."""
-    starts = [0, *accumulate(search.state.width() for search in searches)]
-    norms = logsumexp(logits)
-    constrained, by_shape = [], defaultdict(list)
-    for index, search in enumerate(searches):
-        if search.options.allowed is None:
-            by_shape[search.state.width(), search.state.candidates_needed()].append(index)
-        else:
-            constrained.append(index)
+    constrained: _Group = {}
+    by_shape: dict[tuple[int, int], _Group] = defaultdict(dict)
+    row = 0
+    for search in searches:
+        state = search.state
+        shape = state.width(), state.candidates_needed()
+        group = by_shape[shape] if search.options.allowed is None else constrained
+        group[state] = row
+        row += state.width()
 
-    found: dict[int, _Candidates] = {}
-    for group in [*by_shape.values(), *filter(None, [constrained])]:
-        find = _allowed if group is constrained else _best
-        members = [(searches[index].state, starts[index]) for index in group]
-        found.update(zip(group, find(members, logits, norms), strict=True))
-    return [Children(*search.state.advance(*found[at])) for at, search in enumerate(searches)]
+    norms = logsumexp(logits)
+    found = _allowed(constrained, logits, norms) if constrained else {}
+    for (width, count), group in by_shape.items():
+        found |= _best(group, width, count, logits, norms)
+    return [Children(*search.state.advance(*found[search.state])) for search in searches]
 
 
 def _best(
-    members: list[tuple[SearchState, int]], logits: torch.Tensor, norms: torch.Tensor
-) -> Iterable[_Candidates]:
-    """Find the best candidates of searches that have equally many beams and need equally many."""
-    width, count = members[0][0].width(), members[0][0].candidates_needed()
+    group: _Group, width: int, count: int, logits: torch.Tensor, norms: torch.Tensor
+) -> dict[SearchState, _Candidates]:
+    """Find the best `count` candidates of each search. All have `width` beams."""
     vocabulary, device = logits.shape[1], logits.device
-    starts = torch.tensor([start for _, start in members], device=device)[:, None]
-    rows = (starts + torch.arange(width, device=device)).flatten()
-    sums = torch.from_numpy(np.concatenate([state.sums() for state, _ in members])).to(device)
-    scores = logits[rows].float().sub_(norms[rows, None]).add_(sums[:, None])
-    places = topk(scores.view(len(members), -1), count)[1]
+    starts = list(group.values())
+    rows = torch.tensor(starts, device=device)[:, None] + torch.arange(width, device=device)
+    span = logits[starts[0] : starts[-1] + width]
+    scores = span.unflatten(0, rows.shape) if len(span) == rows.numel() else logits[rows]
+    sums = torch.from_numpy(np.stack([state.sums() for state in group])).to(device)
+    _, places = joint_topk(scores, (sums - norms[rows])[..., None], count)
     beams, tokens = places // vocabulary, places % vocabulary
-    logprobs = logits[starts + beams, tokens].float() - norms[starts + beams]
-    return zip(*(it.numpy(force=True) for it in (beams, tokens, logprobs)), strict=True)
+    logprobs = _logprobs(logits, norms, rows.gather(1, beams), tokens)
+    found = zip(beams.numpy(force=True), tokens.numpy(force=True), logprobs, strict=True)
+    return dict(zip(group, found, strict=True))
 
 
 def _allowed(
-    members: list[tuple[SearchState, int]], logits: torch.Tensor, norms: torch.Tensor
-) -> Iterator[_Candidates]:
+    group: _Group, logits: torch.Tensor, norms: torch.Tensor
+) -> dict[SearchState, _Candidates]:
     """Look up the candidates that the searches' tries allow, in one gather."""
-    allowed = [(*pairs, start) for state, start in members if (pairs := state.allowed())]
-    places = np.concatenate([(beams + start, tokens) for beams, tokens, start in allowed], axis=1)
-    rows, columns = torch.from_numpy(places).to(logits.device)
-    logprobs = (logits[rows, columns].float() - norms[rows]).numpy(force=True)
-    for beams, tokens, _ in allowed:
-        yield beams, tokens, logprobs[: len(beams)]
-        logprobs = logprobs[len(beams) :]
+    allowed = {state: state.allowed() for state in group}
+    places = [(beams + group[state], tokens) for state, (beams, tokens) in allowed.items()]
+    rows, columns = torch.from_numpy(np.concatenate(places, axis=1)).to(logits.device)
+    ends = np.cumsum([len(tokens) for _, tokens in places])
+    parts = np.split(_logprobs(logits, norms, rows, columns), ends[:-1])
+    return {state: (*allowed[state], part) for state, part in zip(group, parts, strict=True)}
+
+
+def _logprobs(
+    logits: torch.Tensor, norms: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor
+) -> NDArray[np.float32]:
+    return (logits[rows, tokens].float() - norms[rows]).numpy(force=True)

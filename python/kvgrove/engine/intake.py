@@ -54,6 +54,8 @@ class Intake:
             raise RequestTooLargeError(
                 f"the prompt has {len(tokens)} tokens, but {self._limit} is {self._max_context}"
             )
+        if isinstance(decoding, BeamSearch) and decoding.allowed is not None:
+            room = min(room, decoding.allowed.max_length)
         eos = self._eos if decoding.eos_token_ids is None else decoding.eos_token_ids
         seed = decoding.seed if isinstance(decoding, Sampling) else 0
         return Job(

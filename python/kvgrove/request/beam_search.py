@@ -31,7 +31,8 @@ class BeamSearch:
     """The number of results. It defaults to `width`."""
 
     allowed: TokenTrie | None = None
-    """The only sequences to return. A result then ends with its entry, and EOS means nothing."""
+    """The only sequences to return. A result then ends with its entry, and EOS means nothing.
+    One that the token limit cuts off is the start of an entry, and has no `entry`."""
 
     exclude: Collection[int] = ()
     """The indices of entries of `allowed` that this search must not return."""
@@ -40,6 +41,7 @@ class BeamSearch:
     """Tokens that end a result, in place of the model's own."""
 
     ignore_eos: bool = False
+    """Whether no token ends a result."""
 
     def __post_init__(self) -> None:
         width = checks.integer("width", self.width, 1, MAX_WIDTH)

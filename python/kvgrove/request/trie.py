@@ -1,6 +1,6 @@
 """A catalogue of token sequences for beams to choose among."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -30,10 +30,11 @@ class TokenTrie:
                 raise InvalidArgumentError(f"sequences must be [entries, tokens], not {shape}")
             tokens, lengths = sequences.reshape(-1), np.full(len(sequences), sequences.shape[-1])
         else:
-            rows = list(sequences) if isinstance(sequences, Iterable) else [sequences]
-            if not all(issubclass(kind, Sized) for kind in set(map(type, rows))):
-                raise ArgumentTypeError("sequences must be a list of sequences of token ids")
-            tokens, lengths = list(chain.from_iterable(rows)), np.array(list(map(len, rows)))
+            try:
+                rows = list(sequences)
+                tokens, lengths = list(chain.from_iterable(rows)), np.array(list(map(len, rows)))
+            except TypeError as error:
+                raise ArgumentTypeError("a trie takes a list of sequences of token ids") from error
         self._native = Trie(for_native("token ids", tokens), for_native("lengths", lengths))
 
     def __len__(self) -> int:
@@ -52,3 +53,8 @@ class TokenTrie:
     def max_token_id(self) -> int:
         """The largest token id in any entry."""
         return self._native.max_token
+
+    @property
+    def max_length(self) -> int:
+        """The number of tokens in the longest entry."""
+        return self._native.max_length

@@ -19,6 +19,8 @@ pub struct Trie {
     #[pyo3(get)]
     max_token: u32,
     #[pyo3(get)]
+    max_length: usize,
+    #[pyo3(get)]
     nbytes: usize,
 }
 
@@ -33,8 +35,13 @@ impl Trie {
         let tokens = convert::naturals(tokens, "the trie's token ids")?;
         let lengths = convert::naturals(lengths, "lengths")?;
         let trie = py.detach(|| TokenTrie::new(&tokens, &lengths)).map_err(raise)?;
-        let (entries, max_token, nbytes) = (trie.entries(), trie.max_token(), trie.bytes());
-        Ok(Self { trie: Arc::new(trie), entries, max_token, nbytes })
+        Ok(Self {
+            entries: trie.entries(),
+            max_token: trie.max_token(),
+            max_length: trie.max_length(),
+            nbytes: trie.bytes(),
+            trie: Arc::new(trie),
+        })
     }
 }
 
@@ -73,8 +80,8 @@ impl SearchState {
         PyArray1::from_iter(py, self.0.sums())
     }
 
-    fn allowed<'py>(&self, py: Python<'py>) -> Option<(Indices<'py>, Indices<'py>)> {
-        Some(indices(py, self.0.allowed()?))
+    fn allowed<'py>(&self, py: Python<'py>) -> (Indices<'py>, Indices<'py>) {
+        indices(py, self.0.allowed())
     }
 
     fn candidates_needed(&self) -> usize {

@@ -12,7 +12,9 @@
 //! nothing: a candidate ends if it completes an entry, and also goes on if a longer one continues
 //! it. At the token limit all candidates end.
 
-use std::iter::successors;
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+use std::iter::{from_fn, successors};
 
 use super::Catalogue;
 use super::trie::Node;
@@ -104,6 +106,29 @@ struct Beam {
     node: Node,
 }
 
+/// A candidate with its finite sum. Of equal sums, the lower beam and then the lower token wins.
+#[derive(PartialEq)]
+struct Ranked {
+    sum: f32,
+    candidate: Candidate,
+    node: Node,
+}
+
+impl Ord for Ranked {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let place = |it: &Self| (it.candidate.beam, it.candidate.token);
+        self.sum.total_cmp(&other.sum).then_with(|| place(other).cmp(&place(self)))
+    }
+}
+
+impl PartialOrd for Ranked {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Eq for Ranked {}
+
 #[derive(Debug)]
 struct Finished {
     score: f64,
@@ -132,6 +157,7 @@ impl BeamSearch {
         let width = rules.width;
         require!((1..=MAX_WIDTH).contains(&width), "width must be 1 to {MAX_WIDTH}, not {width}");
         require!(rules.max_tokens > 0, "max_tokens must be at least 1");
+        require!(rules.length_penalty.is_finite(), "length_penalty must be finite");
         let node = rules.catalogue.as_ref().map(Catalogue::root).unwrap_or_default();
         let mut search = Self {
             rules,
@@ -151,8 +177,8 @@ impl BeamSearch {
     }
 
     /// With a catalogue, every candidate that the next step must be given: its beam and its token.
-    pub fn allowed(&self) -> Option<impl ExactSizeIterator<Item = (usize, Token)>> {
-        self.rules.catalogue.is_some().then(|| self.allowed.iter().map(|(step, _)| *step))
+    pub fn allowed(&self) -> impl ExactSizeIterator<Item = (usize, Token)> {
+        self.allowed.iter().map(|(step, _)| *step)
     }
 
     /// Without one, how many of the candidates with the highest sums are enough.
@@ -162,11 +188,11 @@ impl BeamSearch {
 
     /// Takes a step, and returns the candidates that are the next beams: none if the search stops.
     pub fn advance(&mut self, candidates: &[Candidate]) -> Result<Vec<Candidate>> {
-        let ranked = self.rank(candidates)?;
+        let mut ranked = self.rank(candidates)?;
         self.depth += 1;
         let (width, at_limit) = (self.rules.width, self.depth >= self.rules.max_tokens);
         let (mut beams, mut chosen) = (Vec::new(), Vec::new());
-        for (rank, (sum, candidate, node)) in ranked.into_iter().enumerate() {
+        for (rank, Ranked { sum, candidate, node }) in from_fn(|| ranked.pop()).enumerate() {
             if rank >= width && (at_limit || beams.len() == width) {
                 break;
             }
@@ -212,11 +238,14 @@ impl BeamSearch {
         })
     }
 
-    /// The possible candidates with their sums and nodes, best first.
-    fn rank(&self, candidates: &[Candidate]) -> Result<Vec<(f32, Candidate, Node)>> {
-        if let Some(allowed) = self.allowed() {
+    /// The possible candidates. A catalogue may allow far more than are used, so they are not sorted.
+    fn rank(&self, candidates: &[Candidate]) -> Result<BinaryHeap<Ranked>> {
+        if self.rules.catalogue.is_some() {
             let given = candidates.iter().map(|candidate| (candidate.beam, candidate.token));
-            require!(allowed.eq(given), "the candidates are not those that the catalogue allows");
+            require!(
+                self.allowed().eq(given),
+                "the candidates are not those that the catalogue allows"
+            );
         }
         let mut ranked = Vec::with_capacity(candidates.len());
         for (index, &candidate) in candidates.iter().enumerate() {
@@ -225,14 +254,10 @@ impl BeamSearch {
             let sum = self.beams[beam].sum + candidate.logprob;
             let node = self.allowed.get(index).map(|(_, node)| node.clone()).unwrap_or_default();
             if sum.is_finite() {
-                ranked.push((sum, candidate, node));
+                ranked.push(Ranked { sum, candidate, node });
             }
         }
-        ranked.sort_unstable_by(|(left_sum, left, _), (right_sum, right, _)| {
-            let by_place = || (left.beam, left.token).cmp(&(right.beam, right.token));
-            right_sum.total_cmp(left_sum).then_with(by_place)
-        });
-        Ok(ranked)
+        Ok(ranked.into())
     }
 
     fn score(&self, sum: f32, length: usize) -> f64 {

@@ -62,6 +62,11 @@ impl TokenTrie {
         self.tokens.iter().copied().fold(0, Token::max)
     }
 
+    /// The number of tokens in the longest entry.
+    pub fn max_length(&self) -> usize {
+        self.starts.windows(2).map(|pair| pair[1] - pair[0]).fold(0, u32::max) as usize
+    }
+
     /// The memory that it takes.
     pub fn bytes(&self) -> usize {
         let arrays = [&self.tokens, &self.starts, &self.index_of_rank, &self.rank_of_index];
