@@ -45,6 +45,7 @@ def main() -> None:
     runs = {
         "lru": [*ours, "--pool-tokens", pool],
         "lru, pool x 10": [*ours, "--pool-tokens", 10 * pool],
+        "adaptive": [*ours, "--pool-tokens", pool, "--eviction", "adaptive"],
     }
     for peer in args.peers:
         python = output(ROOT / "benches/peers/install").strip()

@@ -12,7 +12,15 @@ from kvgrove._native import __version__ as __version__
 
 if TYPE_CHECKING:
     from kvgrove.cache.decoder_state import DecoderState as DecoderState
+    from kvgrove.cache.event_stream import EventStream as EventStream
+    from kvgrove.cache.events import BlocksRemoved as BlocksRemoved
+    from kvgrove.cache.events import BlocksStored as BlocksStored
+    from kvgrove.cache.events import BlocksUpdated as BlocksUpdated
+    from kvgrove.cache.events import CacheCleared as CacheCleared
+    from kvgrove.cache.events import EventGap as EventGap
     from kvgrove.cache.manager import KVCacheManager as KVCacheManager
+    from kvgrove.cache.retention import Retention as Retention
+    from kvgrove.cache.retention import TokenRange as TokenRange
     from kvgrove.cache.sequence import Sequence as Sequence
     from kvgrove.cache.stats import CacheStats as CacheStats
     from kvgrove.cache.stats import Match as Match
@@ -53,7 +61,16 @@ if TYPE_CHECKING:
 else:
     _NAMES = {
         "cache.decoder_state": ["DecoderState"],
+        "cache.event_stream": ["EventStream"],
+        "cache.events": [
+            "BlocksRemoved",
+            "BlocksStored",
+            "BlocksUpdated",
+            "CacheCleared",
+            "EventGap",
+        ],
         "cache.manager": ["KVCacheManager"],
+        "cache.retention": ["Retention", "TokenRange"],
         "cache.sequence": ["Sequence"],
         "cache.stats": ["CacheStats", "Match"],
         "cache.step": ["Step"],

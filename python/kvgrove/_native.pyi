@@ -1,6 +1,8 @@
 """The Rust core and the CPU kernels. Private: use the classes that `kvgrove` exports."""
 
-from typing import Any, Self, TypeAlias, final
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeAlias, final
+from weakref import ref
 
 import numpy as np
 import torch
@@ -19,6 +21,14 @@ _Integers: TypeAlias = list[int] | NDArray[np.integer[Any]]
 _Scope: TypeAlias = tuple[bytes | None, bytes | None]
 """The salt and the adapter."""
 
+_Claims: TypeAlias = tuple[list[tuple[int, int, int, float]], tuple[int, float] | None]
+"""The ranges, each a start, an end, a priority and a duration, and then the claim for decoding."""
+
+_Reason: TypeAlias = Literal["end_of_prompt", "max_reuse", "differs", "evicted", "never_seen"]
+
+_Event: TypeAlias = tuple[str, dict[str, Any]]
+"""Its kind, and its fields by name."""
+
 def copy_tokens(tokens: _Integers) -> NDArray[np.int32]:
     """Return a copy of the token ids, if they are token ids."""
 
@@ -27,13 +37,36 @@ class Books:
     """`kvgrove_core::Cache` behind a lock, which is awaited without the GIL."""
 
     def __new__(
-        cls, blocks: int, tokens_per_block: int, reuse: bool, partial_reuse: bool
+        cls,
+        blocks: int,
+        tokens_per_block: int,
+        reuse: bool,
+        partial_reuse: bool,
+        eviction: str,
+        identity: bytes,
+        clock: ref[Callable[[], float]],
     ) -> Self: ...
-    def open(self, tokens: _Integers, scope: _Scope, max_reuse: int | None) -> SequenceHandle:
+    def open(
+        self, tokens: _Integers, scope: _Scope, max_reuse: int | None, claims: _Claims | None
+    ) -> SequenceHandle:
         """Open a sequence on the longest cached prefix."""
 
-    def peek(self, tokens: _Integers, scope: _Scope, max_reuse: int | None) -> tuple[int, int]:
-        """Return the tokens that match, and the whole blocks among them that are live."""
+    def peek(
+        self, tokens: _Integers, scope: _Scope, max_reuse: int | None
+    ) -> tuple[int, int, _Reason, int | None]:
+        """Return the matching tokens, their live blocks, the reason, and where they differ."""
+
+    def retain(self, tokens: _Integers, scope: _Scope, claims: _Claims) -> int:
+        """Replace the claims on a prefix. Return its tokens that are cached."""
+
+    def evict(self, tokens: _Integers, scope: _Scope) -> int:
+        """Drop what nobody holds of a prefix. Return the blocks freed."""
+
+    def priority(self, block: int) -> int:
+        """Return a block's priority."""
+
+    def subscribe(self, max_events: int, waker: Callable[[], object]) -> SubscriberHandle:
+        """Start a queue of events. A call that sends any then calls `waker`, without the lock."""
 
     def prepare(
         self, sequences: list[SequenceHandle], counts: _Integers | None
@@ -43,14 +76,26 @@ class Books:
     def headroom(self, sequences: list[SequenceHandle]) -> int:
         """Return the blocks to spare if the sequences computed all their known tokens."""
 
-    def reset(self) -> None:
-        """Forget everything that is cached."""
+    def reset(self, identity: bytes) -> None:
+        """Forget everything that is cached, and chain digests to `identity` from now on."""
 
     def stats(self) -> tuple[int, int, int, int, int, int, int]:
         """Return total, free, cached, live and peak live blocks, then hit and query tokens."""
 
     def decoder_state(self) -> tuple[int, int]:
         """Return the sequences that have cache indirection, and the bytes of their tables."""
+
+@final
+class SubscriberHandle:
+    """A queue of events. Dropping it ends the subscription."""
+
+    def next(self) -> _Event | None:
+        """Take the oldest event, if there is one."""
+
+    def snapshot(self) -> list[_Event]:
+        """Empty the queue, and return events that describe the whole cache."""
+
+    def close(self) -> None: ...
 
 @final
 class SequenceHandle:

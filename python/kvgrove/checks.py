@@ -19,17 +19,21 @@ _BYTE_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*
 
 
 def integer(name: str, value: object, low: int = 0, high: int = MAX_INTEGER) -> int:
-    """An integer from `low` to `high`. NumPy's and torch's count, and booleans do not."""
-    try:
-        number = operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
-        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
-    if not low <= number <= high:
+    """An integer from `low` to `high`."""
+    if not low <= (number := any_integer(name, value)) <= high:
         bounds = f"at least {low}" if number < low and high == MAX_INTEGER else f"{low} to {high}"
         raise InvalidArgumentError(f"{name} must be {bounds}, not {number}")
     return number
+
+
+def any_integer(name: str, value: object) -> int:
+    """An integer. NumPy's and torch's count, and booleans do not."""
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        pass
+    raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
 
 
 def real(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:

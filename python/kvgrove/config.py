@@ -58,8 +58,9 @@ class CacheConfig:
     partial_reuse: bool = True
     """Whether a match may end inside a block. That block is then copied."""
 
-    eviction: Literal["lru"] = "lru"
-    """Which cached blocks go first."""
+    eviction: Literal["lru", "adaptive"] = "adaptive"
+    """Which cached blocks of one priority go first: the least recently used, or those that the
+    cache has learnt to expect the fewest hits from."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -75,7 +76,7 @@ class CacheConfig:
         checks.settle(self, tokens_per_block=tokens)
         checks.instance("reuse", self.reuse, bool)
         checks.instance("partial_reuse", self.partial_reuse, bool)
-        checks.choice("eviction", self.eviction, "lru")
+        checks.choice("eviction", self.eviction, "adaptive", "lru")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

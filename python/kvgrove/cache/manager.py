@@ -1,14 +1,20 @@
 """The cache: the Rust core's books, joined to a pool of K and V."""
 
-from collections.abc import Iterable
+import json
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Literal
 
 import torch
 
 from kvgrove import checks
-from kvgrove._native import Books, SequenceHandle
+from kvgrove._native import MAX_BLOCKS, Books, SequenceHandle
 from kvgrove.cache.decoder_state import DecoderState
+from kvgrove.cache.event_stream import EventStream
 from kvgrove.cache.integers import Integers, for_native
+from kvgrove.cache.retention import DEFAULT_PRIORITY, Retention, claims
 from kvgrove.cache.sequence import Sequence
 from kvgrove.cache.stats import CacheStats, Match
 from kvgrove.cache.step import Step
@@ -24,7 +30,7 @@ class KVCacheManager:
 
     `layers` says what each layer of the model stores. On `device="meta"` the cache keeps books
     without a pool, and its steps' tensors lie on the CPU. `model_id` names the weights that the
-    cached K and V belong to.
+    cached K and V belong to. `clock` returns the seconds on which retention durations run.
     """
 
     def __init__(
@@ -35,15 +41,25 @@ class KVCacheManager:
         device: str | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
         model_id: str | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._layers = _checked_layers(layers)
         config = CacheConfig() if config is None else checks.instance("config", config, CacheConfig)
         checks.choice("dtype", checks.instance("dtype", dtype, torch.dtype), *DTYPES)
         self._config = config
         self._model_id = None if model_id is None else checks.instance("model_id", model_id, str)
+        if not callable(clock):
+            raise ArgumentTypeError(f"clock must be a function that returns seconds, not {clock!r}")
+        self._clock = partial(clock)  # Anything can be called, but not anything weakly referred to.
         self._pool = Pool(self._layers, config, resolve_device(device), dtype)
         self._books = Books(
-            self._pool.num_blocks, config.tokens_per_block, config.reuse, config.partial_reuse
+            self._pool.num_blocks,
+            config.tokens_per_block,
+            config.reuse,
+            config.partial_reuse,
+            config.eviction,
+            self._identity(),
+            weakref.ref(self._clock),
         )
 
     @property
@@ -76,6 +92,7 @@ class KVCacheManager:
         *,
         salt: str | bytes | None = None,
         adapter: str | None = None,
+        retention: Retention | None = None,
         max_reuse: int | None = None,
     ) -> Sequence:
         """Start a sequence, holding the longest cached prefix of its tokens. It never waits.
@@ -83,10 +100,12 @@ class KVCacheManager:
         Prompts share K and V only if they agree in `salt`, which keeps tenants apart, and in
         `adapter`, which stands for the content of whatever changes the model's K and V. The match
         is at most `max_reuse` tokens, and leaves out the last one, whose logits are needed.
+        `retention` sets the priorities of its blocks, matched or new.
         """
         limit = None if max_reuse is None else checks.integer("max_reuse", max_reuse)
-        handle = self._books.open(for_native("token ids", tokens), _scope(salt, adapter), limit)
-        return Sequence(handle, self._pool)
+        wishes = None if retention is None else claims(retention)
+        ids, scope = for_native("token ids", tokens), _scope(salt, adapter)
+        return Sequence(self._books.open(ids, scope, limit, wishes), self._pool)
 
     def match(
         self,
@@ -96,10 +115,17 @@ class KVCacheManager:
         adapter: str | None = None,
         max_reuse: int | None = None,
     ) -> Match:
-        """Return what `open` would find, and neither hold nor refresh it."""
+        """Return what `open` would find, and why no more. Nothing is held or refreshed."""
         limit = None if max_reuse is None else checks.integer("max_reuse", max_reuse)
-        found = self._books.peek(for_native("token ids", tokens), _scope(salt, adapter), limit)
-        return Match(tokens=found[0], live_blocks=found[1])
+        ids, scope = for_native("token ids", tokens), _scope(salt, adapter)
+        count, live_blocks, reason, differs_at = self._books.peek(ids, scope, limit)
+        return Match(
+            tokens=count,
+            tiers={"device": count} if count else {},
+            reason=reason,
+            differs_at=differs_at,
+            live_blocks=live_blocks,
+        )
 
     def prepare(
         self,
@@ -136,11 +162,45 @@ class KVCacheManager:
         """Return a layer's K and V, each a strided view `[blocks, tokens, heads, dim]`."""
         return self._pool.pages_of(layer).views()
 
+    def retain(
+        self,
+        tokens: Integers,
+        retention: Retention,
+        *,
+        salt: str | bytes | None = None,
+        adapter: str | None = None,
+    ) -> int:
+        """Replace all claims on the cached blocks of a prefix. The new durations start now.
+
+        Return how many of its tokens are cached in those blocks.
+        """
+        ids, scope = for_native("token ids", tokens), _scope(salt, adapter)
+        return self._books.retain(ids, scope, claims(retention))
+
+    def evict(
+        self, tokens: Integers, *, salt: str | bytes | None = None, adapter: str | None = None
+    ) -> int:
+        """Drop the blocks of a prefix that nobody holds, whatever their priority.
+
+        All that continues those blocks goes too, as nothing could reach it. Return the number of
+        blocks that were freed.
+        """
+        return self._books.evict(for_native("token ids", tokens), _scope(salt, adapter))
+
+    def get_priority_by_block_id(self, id: int) -> int:
+        """Return a block's priority now. It is 35 for a block that is free or does not exist."""
+        block = checks.any_integer("id", id)
+        return self._books.priority(block) if 0 <= block <= MAX_BLOCKS else DEFAULT_PRIORITY
+
+    def events(self, *, max_events: int = 4096) -> EventStream:
+        """Subscribe to the changes to what is cached, through a queue of up to `max_events`."""
+        return EventStream(self._books, checks.integer("max_events", max_events, 1))
+
     def reset(self, *, model_id: str | None = None) -> None:
         """Forget everything. Open sequences go on, but nothing of theirs is ever reused."""
         if model_id is not None:
             self._model_id = checks.instance("model_id", model_id, str)
-        self._books.reset()
+        self._books.reset(self._identity())
 
     def stats(self) -> CacheStats:
         """Count blocks and hits."""
@@ -156,6 +216,12 @@ class KVCacheManager:
             hit_tokens=hit_tokens,
             query_tokens=query_tokens,
         )
+
+    def _identity(self) -> bytes:
+        """Return what K and V depend on besides a prompt and its scope, each part delimited."""
+        shapes = [[it.num_kv_heads, it.head_dim, it.value_dim] for it in self._layers]
+        parts = [self._model_id, shapes, str(self.dtype), self._config.tokens_per_block]
+        return json.dumps(parts).encode()
 
 
 def _checked_layers(layers: Iterable[Attention]) -> tuple[Attention, ...]:

@@ -1,6 +1,9 @@
 """What a cache reports about itself."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Reason: TypeAlias = Literal["end_of_prompt", "max_reuse", "differs", "evicted", "never_seen"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,5 +40,16 @@ class Match:
     tokens: int
     """The number of leading tokens that would need no compute."""
 
+    tiers: dict[str, int]
+    """How many of them lie in each tier that has any."""
+
+    reason: Reason
+    """Why there are no more: only the prompt's last token is left; `max_reuse` forbids it; what is
+    cached goes on with another token; what comes next was evicted; or it was never cached, or so
+    long ago that the cache has forgotten."""
+
+    differs_at: int | None
+    """The position of that other token, if the reason is "differs"."""
+
     live_blocks: int
-    """The whole blocks among them that are held already, and so would take no further room."""
+    """The matched whole blocks that are held already, and so would take no further room."""

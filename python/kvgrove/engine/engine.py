@@ -12,6 +12,7 @@ import torch
 
 from kvgrove import checks
 from kvgrove.cache.manager import KVCacheManager
+from kvgrove.cache.retention import Retention
 from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.decoding.decoder import Decoder
 from kvgrove.engine.intake import Intake, Prompt
@@ -141,16 +142,17 @@ class Engine:
         decoding: Sampling | BeamSearch | None = None,
         *,
         salt: str | bytes | None = None,
+        retention: Retention | None = None,
         urgency: int = 0,
         wait: bool = True,
     ) -> Result:
         """Answer text, token ids or chat messages. Cancelling the call frees what it holds.
 
-        Only requests with the same `salt` share K and V. Higher `urgency` is served first. When
-        `max_waiting` requests are queued the call waits, or with `wait=False` raises
-        `QueueFullError`.
+        Only requests with the same `salt` share K and V, and `retention` says how hard those are
+        kept afterwards. Higher `urgency` is served first. When `max_waiting` requests are queued
+        the call waits, or with `wait=False` raises `QueueFullError`.
         """
-        job = await self._intake.job(prompt, decoding, salt, urgency)
+        job = await self._intake.job(prompt, decoding, salt, retention, urgency)
         async with self._submitted(job, wait) as ticket:
             return await ticket.result()
 
@@ -161,11 +163,12 @@ class Engine:
         decoding: Sampling | BeamSearch | None = None,
         *,
         salt: str | bytes | None = None,
+        retention: Retention | None = None,
         urgency: int = 0,
         wait: bool = True,
     ) -> AsyncIterator[Stream]:
         """Like `generate`, but give the answer as deltas. Leaving the block ends the request."""
-        job = await self._intake.job(prompt, decoding, salt, urgency)
+        job = await self._intake.job(prompt, decoding, salt, retention, urgency)
         job.deltas = []
         async with self._submitted(job, wait) as ticket:
             yield Stream(ticket)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvgrove import checks
 from kvgrove.cache.integers import Integers, token_array
+from kvgrove.cache.retention import Retention
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, RequestTooLargeError
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
@@ -41,11 +42,14 @@ class Intake:
         prompt: Prompt,
         decoding: Sampling | BeamSearch | None,
         salt: str | bytes | None,
+        retention: Retention | None,
         urgency: int,
     ) -> Job:
         decoding = self._checked_decoding(Sampling() if decoding is None else decoding)
         if salt is not None and not isinstance(salt, bytes):
             checks.instance("salt", salt, str)
+        if retention is not None:
+            checks.instance("retention", retention, Retention)
         urgency = checks.integer("urgency", urgency, -checks.MAX_INTEGER)
         request_id = next(self._ids)
         tokens = await self._tokens(prompt)
@@ -65,6 +69,7 @@ class Intake:
             max_new_tokens=max(1, min(room, decoding.max_tokens or room)),
             width=decoding.n if isinstance(decoding, Sampling) else decoding.width,
             salt=salt,
+            retention=retention,
             urgency=urgency,
             eos_token_ids=() if decoding.ignore_eos else checks.integers("eos_token_ids", eos),
             seed=(secrets.randbits(64) if seed is None else seed % 2**64) - 2**63,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.cache.retention import Retention
 from kvgrove.cache.sequence import Sequence
 from kvgrove.request.beam_search import BeamSearch
 from kvgrove.request.result import Delta, Output
@@ -28,6 +29,7 @@ class Request:
     """Its beams or samples: the most rows that it has in a decode step."""
 
     salt: str | bytes | None = None
+    retention: Retention | None = None
     urgency: int = 0
 
     outputs: list[Output] = field(default_factory=list, repr=False)

@@ -3,6 +3,7 @@
 from typing import cast
 
 from kvgrove.cache.manager import KVCacheManager
+from kvgrove.cache.retention import with_output
 from kvgrove.cache.stats import Match
 from kvgrove.errors import RequestTooLargeError
 from kvgrove.request.batch import Batch, Plan
@@ -71,7 +72,10 @@ class KVResourceManager(BaseResourceManager):
     def start(self, job: Job) -> None:
         """Open a job's first sequence. A beam search that was preempted begins again."""
         tokens, outputs = job.first_tokens(), job.open_outputs()
-        sequence = self._cache.open(tokens, salt=job.salt, max_reuse=job.max_reuse())
+        retention = job.retention and with_output(job.retention, job.prompt_len)
+        sequence = self._cache.open(
+            tokens, salt=job.salt, retention=retention, max_reuse=job.max_reuse()
+        )
         if job.cached_tokens is None:
             job.cached_tokens = sequence.cached_tokens
         first = Branch(

@@ -1,51 +1,26 @@
-//! The cache, behind the lock that gives its tree one writer at a time.
+//! The cache's own calls.
 
-use std::sync::{Arc, Mutex, PoisonError};
-
-use kvgrove_core::{Cache, Config, Prompt, SequenceId};
+use kvgrove_core::{
+    Cache, Claim, Config, Eviction, Prompt, Reason, Retention, SequenceId, TokenRange,
+};
 use numpy::PyArray2;
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
+use pyo3::types::PyWeakrefReference;
 
 use crate::convert::{self, InvalidArgumentError, raise};
+use crate::events::SubscriberHandle;
 use crate::sequence::SequenceHandle;
+use crate::shared::Shared;
 use crate::step::StepHandle;
-
-/// One cache, which its handles keep alive.
-#[derive(Clone)]
-pub struct Shared(Arc<Mutex<Cache>>);
-
-impl Shared {
-    /// Runs `action` under the lock, and lets go of the GIL while it waits for that.
-    ///
-    /// `action` is `Send`, so it has no Python object to touch. One could start a garbage collection
-    /// that drops a handle, which would wait for this lock for ever.
-    pub fn with<T>(
-        &self,
-        py: Python<'_>,
-        action: impl FnOnce(&mut Cache) -> kvgrove_core::Result<T> + Send,
-    ) -> PyResult<T> {
-        let mut cache = self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
-        let result = action(&mut cache);
-        drop(cache);
-        result.map_err(raise)
-    }
-
-    /// Runs the last action of a handle that is being dropped.
-    pub fn on_drop(&self, action: impl FnOnce(&mut Cache) + Send) {
-        Python::try_attach(|py| {
-            self.with(py, |cache| {
-                action(cache);
-                Ok(())
-            })
-        });
-    }
-}
 
 #[pyclass(frozen, module = "kvgrove._native")]
 pub struct Books(Shared);
 
-type Identity = (Option<Vec<u8>>, Option<Vec<u8>>);
+/// The salt and the adapter.
+type Scope = (Option<Vec<u8>>, Option<Vec<u8>>);
+
+/// The ranges, each a start, an end, a priority and a duration, and then the claim for decoding.
+type Claims = (Vec<(usize, usize, u8, f64)>, Option<(u8, f64)>);
 
 #[pymethods]
 impl Books {
@@ -55,31 +30,65 @@ impl Books {
         tokens_per_block: usize,
         reuse: bool,
         partial_reuse: bool,
+        eviction: &str,
+        identity: Vec<u8>,
+        clock: Py<PyWeakrefReference>,
     ) -> PyResult<Self> {
         let mut config = Config::new(blocks, tokens_per_block);
-        (config.reuse, config.partial_reuse) = (reuse, partial_reuse);
-        Ok(Self(Shared(Arc::new(Mutex::new(Cache::new(config).map_err(raise)?)))))
+        (config.reuse, config.partial_reuse, config.identity) = (reuse, partial_reuse, identity);
+        config.eviction = match eviction {
+            "adaptive" => Eviction::Adaptive,
+            "lru" => Eviction::Lru,
+            _ => return Err(InvalidArgumentError::new_err(format!("no eviction {eviction:?}"))),
+        };
+        Ok(Self(Shared::new(Cache::new(config).map_err(raise)?, clock)))
     }
 
     fn open(
         &self,
         tokens: &Bound<'_, PyAny>,
-        scope: Identity,
+        scope: Scope,
         max_reuse: Option<usize>,
+        claims: Option<Claims>,
     ) -> PyResult<SequenceHandle> {
-        let prompt = prompt(tokens, scope, max_reuse)?;
+        let prompt = self.prompt(tokens, scope, max_reuse, claims)?;
         SequenceHandle::new(tokens.py(), &self.0, |cache| cache.open(prompt))
     }
 
     fn peek(
         &self,
         tokens: &Bound<'_, PyAny>,
-        scope: Identity,
+        scope: Scope,
         max_reuse: Option<usize>,
-    ) -> PyResult<(usize, usize)> {
-        let prompt = prompt(tokens, scope, max_reuse)?;
+    ) -> PyResult<(usize, usize, &'static str, Option<usize>)> {
+        let prompt = self.prompt(tokens, scope, max_reuse, None)?;
         let found = self.0.with(tokens.py(), |cache| cache.peek(&prompt))?;
-        Ok((found.tokens, found.live_blocks))
+        let (reason, position) = match found.reason {
+            Reason::EndOfPrompt => ("end_of_prompt", None),
+            Reason::MaxReuse => ("max_reuse", None),
+            Reason::Evicted => ("evicted", None),
+            Reason::Differs(position) => ("differs", Some(position)),
+            Reason::NeverSeen => ("never_seen", None),
+        };
+        Ok((found.tokens, found.live_blocks, reason, position))
+    }
+
+    fn retain(&self, tokens: &Bound<'_, PyAny>, scope: Scope, claims: Claims) -> PyResult<usize> {
+        let prefix = self.prompt(tokens, scope, None, Some(claims))?;
+        self.0.with(tokens.py(), |cache| cache.retain(&prefix))
+    }
+
+    fn evict(&self, tokens: &Bound<'_, PyAny>, scope: Scope) -> PyResult<usize> {
+        let prefix = self.prompt(tokens, scope, None, None)?;
+        self.0.with(tokens.py(), |cache| cache.evict(&prefix))
+    }
+
+    fn priority(&self, py: Python<'_>, block: u32) -> PyResult<u8> {
+        self.0.with(py, |cache| Ok(cache.priority(block)))
+    }
+
+    fn subscribe(&self, max_events: usize, waker: Bound<'_, PyAny>) -> PyResult<SubscriberHandle> {
+        SubscriberHandle::new(&self.0, max_events, waker)
     }
 
     fn prepare<'py>(
@@ -103,11 +112,8 @@ impl Books {
         self.0.with(py, |cache| cache.headroom(&ids))
     }
 
-    fn reset(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.with(py, |cache| {
-            cache.reset();
-            Ok(())
-        })
+    fn reset(&self, identity: Vec<u8>) {
+        self.0.let_go(|cache| cache.reset(identity));
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<(usize, usize, usize, usize, usize, u64, u64)> {
@@ -133,7 +139,7 @@ impl Books {
 impl Books {
     fn ids(&self, sequences: &[Bound<'_, SequenceHandle>]) -> PyResult<Vec<SequenceId>> {
         let handles = || sequences.iter().map(Bound::get);
-        match handles().position(|handle| !Arc::ptr_eq(&handle.cache.0, &self.0.0)) {
+        match handles().position(|handle| !handle.cache.is(&self.0)) {
             None => Ok(handles().map(|handle| handle.id).collect()),
             Some(index) => {
                 let text = format!("sequence {index} belongs to another cache");
@@ -141,15 +147,33 @@ impl Books {
             }
         }
     }
-}
 
-fn prompt(
-    tokens: &Bound<'_, PyAny>,
-    scope: Identity,
-    max_reuse: Option<usize>,
-) -> PyResult<Prompt> {
-    let mut prompt = Prompt::new(convert::naturals(tokens, "token ids")?);
-    (prompt.scope.salt, prompt.scope.adapter) = scope;
-    prompt.max_reuse = max_reuse.unwrap_or(usize::MAX);
-    Ok(prompt)
+    fn prompt(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        scope: Scope,
+        max_reuse: Option<usize>,
+        claims: Option<Claims>,
+    ) -> PyResult<Prompt> {
+        let mut prompt = Prompt::new(convert::naturals(tokens, "token ids")?);
+        (prompt.scope.salt, prompt.scope.adapter) = scope;
+        prompt.max_reuse = max_reuse.unwrap_or(usize::MAX);
+        if let Some((ranges, decode)) = claims {
+            let claim = |priority, duration_s: f64| {
+                if duration_s.is_finite() {
+                    self.0.start_clock();
+                }
+                Claim { priority, duration_s }
+            };
+            let range = |(start, end, priority, duration_s)| TokenRange {
+                start,
+                end,
+                claim: claim(priority, duration_s),
+            };
+            let decode = decode.map(|(priority, duration_s)| claim(priority, duration_s));
+            let ranges = ranges.into_iter().map(range).collect();
+            prompt.retention = Retention::new(ranges, decode).map_err(raise)?;
+        }
+        Ok(prompt)
+    }
 }

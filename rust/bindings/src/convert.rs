@@ -1,6 +1,6 @@
 //! Integers in, arrays and errors out.
 
-use kvgrove_core::{Error, MAX_TOKEN, Matrix};
+use kvgrove_core::{Error, MAX_TOKEN, Matrix, Tier};
 use numpy::ndarray::Array2;
 use numpy::{Element, IntoPyArray, PyArray1, PyArray2, PyArrayMethods};
 use pyo3::exceptions::PyOverflowError;
@@ -85,6 +85,13 @@ fn is_natural(value: i64) -> bool {
 fn out_of_range(name: &str, index: usize, value: impl std::fmt::Display) -> PyErr {
     let text = format!("{name} must be from 0 to {MAX_TOKEN}, but item {index} is {value}");
     InvalidArgumentError::new_err(text)
+}
+
+pub fn tier_name(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Device => "device",
+        _ => "unknown",
+    }
 }
 
 pub fn matrix(py: Python<'_>, matrix: Matrix) -> Bound<'_, PyArray2<i32>> {

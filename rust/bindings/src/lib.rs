@@ -4,9 +4,11 @@ use pyo3::prelude::*;
 
 mod books;
 mod convert;
+mod events;
 mod kernels;
 mod search;
 mod sequence;
+mod shared;
 mod step;
 
 /// The tree's tokens are most of the books' memory. This allocator takes it from the system in huge
@@ -19,6 +21,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     kernels::register(module)?;
 
     module.add_class::<books::Books>()?;
+    module.add_class::<events::SubscriberHandle>()?;
     module.add_class::<sequence::SequenceHandle>()?;
     module.add_class::<step::StepHandle>()?;
     module.add_class::<search::SearchState>()?;

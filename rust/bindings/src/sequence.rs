@@ -4,8 +4,8 @@ use kvgrove_core::{Cache, Sequence, SequenceId};
 use numpy::PyArray2;
 use pyo3::prelude::*;
 
-use crate::books::Shared;
 use crate::convert;
+use crate::shared::Shared;
 
 #[pyclass(frozen, module = "kvgrove._native")]
 pub struct SequenceHandle {
@@ -77,17 +77,13 @@ impl SequenceHandle {
         self.cache.with(py, |cache| cache.end_gather(self.id, copied))
     }
 
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.cache.with(py, |cache| {
-            cache.close(self.id);
-            Ok(())
-        })
+    fn close(&self) {
+        self.cache.let_go(|cache| cache.close(self.id));
     }
 }
 
 impl Drop for SequenceHandle {
     fn drop(&mut self) {
-        let id = self.id;
-        self.cache.on_drop(|cache| cache.close(id));
+        self.close();
     }
 }

@@ -4,8 +4,8 @@ use kvgrove_core::{Error, Next, Plan, StepId};
 use numpy::{Element, IntoPyArray, PyArray1, PyArray2};
 use pyo3::prelude::*;
 
-use crate::books::Shared;
 use crate::convert;
+use crate::shared::Shared;
 
 type Vector<'py, T> = Bound<'py, PyArray1<T>>;
 type Table<'py> = Bound<'py, PyArray2<i32>>;
@@ -122,6 +122,6 @@ impl StepHandle {
 impl Drop for StepHandle {
     fn drop(&mut self) {
         let id = self.id;
-        self.cache.on_drop(|cache| drop(cache.abort(id)));
+        self.cache.let_go(|cache| drop(cache.abort(id)));
     }
 }

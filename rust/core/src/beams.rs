@@ -5,7 +5,7 @@
 //! through the [`DecoderState`]. A lane outlives its beam for as long as another beam reads it.
 
 use crate::decoder_state::{DecoderSlot, Lane};
-use crate::{Allocator, BlockId, DecoderState, RESERVED_BLOCK, Token};
+use crate::{BlockId, DecoderState, RESERVED_BLOCK, Token};
 
 /// The most beams that a sequence can have.
 pub const MAX_WIDTH: usize = 4096;
@@ -111,11 +111,11 @@ impl Beams {
         self.tokens.push(tokens.into());
     }
 
-    /// Frees the blocks of dropped beams that no survivor reads.
-    pub fn sweep(&mut self, decoder: &DecoderState, tokens_per_block: usize, pool: &Allocator) {
+    /// Removes and returns the blocks of dropped beams that no survivor reads.
+    pub fn sweep(&mut self, decoder: &DecoderState, tokens_per_block: usize) -> Vec<BlockId> {
         let (width, lanes) = (self.width(), self.lanes());
         if lanes == width {
-            return;
+            return Vec::new();
         }
         let mut read = vec![false; self.columns.len() * lanes];
         for row in decoder.rows(self.slot) {
@@ -129,6 +129,6 @@ impl Beams {
                 self.remove(column, lane, &mut unread);
             }
         }
-        pool.give(&unread);
+        unread
     }
 }

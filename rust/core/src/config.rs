@@ -1,6 +1,6 @@
 //! What a cache is made from.
 
-use crate::{Error, LayerKind, MAX_BLOCKS, Result};
+use crate::{Error, Eviction, LayerKind, MAX_BLOCKS, Result};
 
 const MAX_TOKENS_PER_BLOCK: usize = 1024;
 
@@ -18,6 +18,10 @@ pub struct Config {
     pub reuse: bool,
     /// Whether a match may end inside a block.
     pub partial_reuse: bool,
+    /// How blocks of one priority are ordered.
+    pub eviction: Eviction,
+    /// Stands for the weights, the layers' shapes and the dtype, in the digests of blocks.
+    pub identity: Vec<u8>,
 }
 
 impl Config {
@@ -29,6 +33,8 @@ impl Config {
             groups: vec![LayerKind::Full],
             reuse: true,
             partial_reuse: true,
+            eviction: Eviction::default(),
+            identity: Vec::new(),
         }
     }
 

@@ -35,24 +35,33 @@ mod beams;
 mod cache;
 mod config;
 mod decoder_state;
+mod digest;
 mod error;
+mod events;
 mod eviction;
 mod layers;
 mod plan;
+mod pool;
+mod retention;
+mod scope;
 pub mod search;
 mod sequence;
 mod tree;
 
 pub use allocator::{Allocator, BlockId, MAX_BLOCKS, RESERVED_BLOCK};
 pub use beams::MAX_WIDTH;
-pub use cache::{Cache, Match, Next, Prepared, Prompt, Stats, StepId};
+pub use cache::{Cache, Match, Next, Prepared, Prompt, Reason, Stats, StepId};
 pub use config::Config;
 pub use decoder_state::DecoderState;
+pub use digest::Digest;
 pub use error::{Error, Result};
+pub use events::{Event, Numbered, SubscriberId};
+pub use eviction::Eviction;
 pub use layers::{LayerKind, Tier};
 pub use plan::{Indirection, Matrix, Plan};
+pub use retention::{Claim, DEFAULT_PRIORITY, Priority, Retention, TokenRange};
+pub use scope::Scope;
 pub use sequence::{Sequence, SequenceId};
-pub use tree::Scope;
 
 /// A token id.
 pub type Token = u32;

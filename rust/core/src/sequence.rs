@@ -12,7 +12,9 @@
 
 use crate::beams::Beams;
 use crate::error::require;
-use crate::tree::Hold;
+use crate::eviction::Visit;
+use crate::retention::Schedule;
+use crate::tree::{Hold, Offer};
 use crate::{BlockId, Error, Result, Token};
 
 slotmap::new_key_type! {
@@ -43,6 +45,9 @@ pub struct Sequence {
     /// The block table of each group.
     pub(crate) tables: Box<[Vec<BlockId>]>,
     pub(crate) hold: Hold,
+    /// Its claims, which it holds on the path to its anchor.
+    pub(crate) schedule: Schedule,
+    pub(crate) visit: Visit,
     pub(crate) beams: Option<Box<Beams>>,
     pub(crate) state: State,
 }
@@ -107,6 +112,11 @@ impl Sequence {
             "cannot {action} a sequence that has widened into beams: call keep_beam first"
         );
         Ok(())
+    }
+
+    /// Its blocks up to position `end`, for the tree to take over.
+    pub(crate) fn offer(&mut self, end: usize) -> Offer<'_> {
+        Offer { tokens: &self.tokens[..end], tables: &mut self.tables, schedule: &self.schedule }
     }
 
     /// Shortens the tables to `len` blocks, and hands `free` the dropped ones from `owned` on.

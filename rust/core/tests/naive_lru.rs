@@ -1,6 +1,6 @@
 //! Hits and evictions, exactly, against a cache that keeps a flat list of blocks.
 
-use kvgrove_core::{Cache, Config, Next, Prompt, Token};
+use kvgrove_core::{Cache, Config, Eviction, Next, Prompt, Token};
 
 struct Block {
     salt: u8,
@@ -55,7 +55,7 @@ fn lru_evicts_the_blocks_that_a_flat_list_would() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (capacity, tokens_per_block) = (rng.usize(8..40), 1 << rng.u32(0..3));
         let mut config = Config::new(capacity, tokens_per_block);
-        config.partial_reuse = false;
+        (config.partial_reuse, config.eviction) = (false, Eviction::Lru);
         let mut cache = Cache::new(config).unwrap();
         let mut naive = Naive { blocks: Vec::new(), capacity, tokens_per_block, now: 0 };
         for _ in 0..200 {

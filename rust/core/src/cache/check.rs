@@ -2,7 +2,7 @@
 
 use super::Cache;
 use crate::sequence::State;
-use crate::{BlockId, RESERVED_BLOCK, Sequence};
+use crate::{BlockId, DEFAULT_PRIORITY, RESERVED_BLOCK, Sequence};
 
 impl Cache {
     /// Checks the books against each other. It takes time in proportion to the pool.
@@ -20,10 +20,11 @@ impl Cache {
             blocks.extend(gather.kept.iter().chain(&gather.spare));
         }
 
-        let allocator = &self.tree.allocator;
+        let allocator = &self.tree.pool.allocator;
         let mut free = Vec::new();
         assert!(allocator.take(allocator.free(), &mut free) && !allocator.take(1, &mut free));
         allocator.give(&free);
+        assert!(free.iter().all(|&block| self.priority(block) == DEFAULT_PRIORITY));
         blocks.extend(free);
         blocks.sort_unstable();
         let pool = 1..=self.config.blocks as BlockId;

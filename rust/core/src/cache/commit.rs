@@ -77,7 +77,7 @@ impl Cache {
             }
             self.let_go(entry.id, State::Idle);
         }
-        self.tree.allocator.give(&unused);
+        self.tree.pool.give(&unused);
         Ok(())
     }
 
@@ -146,9 +146,8 @@ impl Cache {
         let sequence = &mut self.sequences[id];
         let blocks = sequence.computed / self.config.tokens_per_block;
         if blocks > sequence.shared_blocks {
-            let tokens = &sequence.tokens[..blocks * self.config.tokens_per_block];
-            let anchor = sequence.hold.anchor;
-            sequence.hold.anchor = self.tree.publish(anchor, tokens, &mut sequence.tables);
+            let (anchor, end) = (sequence.hold.anchor, blocks * self.config.tokens_per_block);
+            sequence.hold.anchor = self.tree.publish(anchor, sequence.offer(end));
             sequence.shared_blocks = blocks;
         }
     }
@@ -169,6 +168,6 @@ impl Cache {
         let beams = sequence.beams.as_mut().expect("the sequence has widened");
         let parents = parents.map_or_else(|| (0..tokens.len() as Lane).collect(), <[_]>::to_vec);
         beams.advance(&mut self.decoder, tokens, &parents);
-        beams.sweep(&self.decoder, tokens_per_block, &self.tree.allocator);
+        self.tree.pool.give(&beams.sweep(&self.decoder, tokens_per_block));
     }
 }

@@ -62,7 +62,7 @@ impl Cache {
     pub fn end_gather(&mut self, id: SequenceId, copied: bool) -> Result<()> {
         let index = self.gathers.iter().position(|gather| gather.id == id);
         let gather = self.gathers.swap_remove(index.ok_or(Error::StaleStep)?);
-        self.tree.allocator.give(&gather.spare);
+        self.tree.pool.give(&gather.spare);
         if copied {
             let sequence = &mut self.sequences[id];
             let groups = sequence.tables.len();
@@ -72,7 +72,7 @@ impl Cache {
             sequence.computed = gather.computed;
             self.publish(id);
         } else {
-            self.tree.allocator.give(&gather.kept);
+            self.tree.pool.give(&gather.kept);
         }
         self.let_go(id, State::Idle);
         Ok(())

@@ -4,6 +4,7 @@
 
 mod check;
 mod commit;
+mod control;
 mod gather;
 mod prepare;
 mod sequences;
@@ -17,9 +18,10 @@ use crate::{
     BlockId, Config, DecoderState, Error, MAX_TOKEN, Plan, Result, Sequence, SequenceId, Token,
 };
 pub use commit::Next;
+pub use control::{Match, Reason};
 pub(crate) use prepare::Entry;
 pub use prepare::Prepared;
-pub use sequences::{Match, Prompt};
+pub use sequences::Prompt;
 
 slotmap::new_key_type! {
     /// Names a step of one cache, from `prepare` until `commit` or `abort`.
@@ -63,7 +65,7 @@ impl Cache {
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
         Ok(Self {
-            tree: Tree::new(config.blocks, config.tokens_per_block),
+            tree: Tree::new(&config),
             config,
             sequences: SlotMap::with_key(),
             steps: SlotMap::with_key(),
@@ -87,7 +89,7 @@ impl Cache {
     pub fn stats(&self) -> Stats {
         Stats {
             total_blocks: self.config.blocks,
-            free_blocks: self.tree.allocator.free(),
+            free_blocks: self.tree.pool.allocator.free(),
             cached_blocks: self.tree.cached_blocks(),
             live_blocks: self.live_blocks(),
             ..self.counters
@@ -95,8 +97,12 @@ impl Cache {
     }
 
     /// Forgets everything. Open sequences go on, but what they compute is never reused.
-    pub fn reset(&mut self) {
+    ///
+    /// `identity` replaces the [`Config`]'s, for when the weights have changed.
+    pub fn reset(&mut self, identity: Vec<u8>) {
         self.tree.clear();
+        self.tree.identity.clone_from(&identity);
+        self.config.identity = identity;
     }
 
     /// Looks at an open sequence.

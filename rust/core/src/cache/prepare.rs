@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 
 use super::{Cache, StepId};
 use crate::error::require;
+use crate::retention::Claims;
 use crate::sequence::State;
 use crate::tree::NodeId;
 use crate::{BlockId, Error, Result, Sequence, SequenceId};
@@ -50,10 +51,7 @@ impl Cache {
                 }
             })?;
 
-        self.tree.make_room(needed_blocks);
-        let mut blocks = Vec::new();
-        let taken = self.tree.allocator.take(needed_blocks, &mut blocks);
-        assert!(taken, "room was made for {needed_blocks} blocks");
+        let blocks = self.tree.allocate(needed_blocks);
         let (mut blocks, mut copies) = (blocks.as_slice(), Vec::new());
         for entry in &mut entries {
             if self.sequences[entry.id].beams.is_some() {
@@ -171,7 +169,7 @@ impl Cache {
     fn furnish(&mut self, entry: &Entry, blocks: &mut &[BlockId], copies: &mut Vec<[BlockId; 2]>) {
         let sequence = &mut self.sequences[entry.id];
         let len = (sequence.computed + entry.count).div_ceil(self.config.tokens_per_block);
-        let borrowed = sequence.hold.borrowed;
+        let (borrowed, first) = (sequence.hold.borrowed, sequence.tables[0].len());
         for (group, table) in sequence.tables.iter_mut().enumerate() {
             match borrowed.map(|node| self.tree[node].groups[group].blocks[0]) {
                 Some(source) if entry.inherits => table.push(source),
@@ -179,6 +177,11 @@ impl Cache {
                 None => {}
             }
             table.extend_from_slice(take_front(blocks, len - table.len()));
+            let start = first * self.config.tokens_per_block;
+            for (priority, span) in sequence.schedule.priorities(start) {
+                let [from, to] = [span.start, span.end].map(|it| it / self.config.tokens_per_block);
+                self.tree.pool.label(&table[from.min(len)..to.min(len)], priority);
+            }
         }
         if let Some(node) = borrowed.filter(|_| entry.inherits) {
             // If it was cached, all else that could go has been evicted, so it is a leaf by now.
@@ -196,11 +199,13 @@ impl Cache {
         let sequence = &mut self.sequences[entry.id];
         let column = sequence.column(self.config.tokens_per_block);
         let inside_block = !sequence.computed.is_multiple_of(self.config.tokens_per_block);
+        let claim = sequence.schedule.span(sequence.computed).0;
         let beams = sequence.beams.as_mut().expect("the sequence has widened");
         entry.new_lanes = beams.missing_lanes(column).collect();
         for &lane in &entry.new_lanes {
             let cell = take_front(blocks, self.config.groups.len());
             beams.put(column, lane, cell);
+            self.tree.pool.label(cell, Claims::held(claim).priority());
             if beams.depth() == 1 && inside_block {
                 let copy = |(group, &block)| [beams.block(0, 0, group), block];
                 copies.extend(cell.iter().enumerate().map(copy));

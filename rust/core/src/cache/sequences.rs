@@ -3,8 +3,7 @@
 use super::{Cache, require_tokens};
 use crate::error::require;
 use crate::sequence::State;
-use crate::tree::{Hold, NodeId};
-use crate::{RESERVED_BLOCK, Result, Scope, Sequence, SequenceId, Token};
+use crate::{RESERVED_BLOCK, Result, Retention, Scope, Sequence, SequenceId, Token};
 
 /// What a sequence is opened with.
 #[derive(Clone, Debug)]
@@ -16,52 +15,39 @@ pub struct Prompt {
     pub scope: Scope,
     /// The most tokens to match. The last token never matches, since its logits are needed.
     pub max_reuse: usize,
+    /// Its claims on the blocks that it holds.
+    pub retention: Retention,
 }
 
 impl Prompt {
     /// A prompt in the default scope that matches as much as it can.
     pub fn new(tokens: Vec<Token>) -> Self {
-        Self { tokens, scope: Scope::default(), max_reuse: usize::MAX }
+        Self {
+            tokens,
+            scope: Scope::default(),
+            max_reuse: usize::MAX,
+            retention: Retention::default(),
+        }
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         require!(!self.tokens.is_empty(), "the prompt is empty: it needs at least one token");
         require_tokens(&self.tokens)
     }
 }
 
-/// What opening a prompt would find.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Match {
-    /// The tokens that need no compute.
-    pub tokens: usize,
-    /// The whole blocks among them that are live already, and so would cost no room.
-    pub live_blocks: usize,
-}
-
 impl Cache {
-    /// Looks a prompt up, and neither holds nor refreshes what it finds.
-    pub fn peek(&self, prompt: &Prompt) -> Result<Match> {
-        prompt.validate()?;
-        let Some(root) = self.tree.find_root(&prompt.scope) else {
-            return Ok(Match::default());
-        };
-        let (node, tokens) = self.find(root, prompt);
-        let mut path = self.tree.path(node).map(|id| &self.tree[id]);
-        let live_end = path.find(|node| node.pins > 0).map_or(0, |node| node.end());
-        let live_blocks = live_end.min(tokens) / self.config.tokens_per_block;
-        Ok(Match { tokens, live_blocks: live_blocks * self.config.groups.len() })
-    }
-
     /// Opens a sequence, and holds the longest cached prefix of its prompt.
     pub fn open(&mut self, prompt: Prompt) -> Result<SequenceId> {
         prompt.validate()?;
         let root = (self.tree.find_root(&prompt.scope))
             .unwrap_or_else(|| self.tree.new_root(prompt.scope.clone(), self.config.reuse));
-        let (node, cached) = self.find(root, &prompt);
-        let hold = self.tree.cut(node, cached);
-        self.tree.acquire(hold);
+        let found = self.tree.lookup(root, &prompt.tokens);
+        let cached = self.reusable(&prompt, found.end);
+        let visit = self.tree.visit(found, &prompt.tokens);
+        let schedule = prompt.retention.schedule(prompt.tokens.len(), self.config.tokens_per_block);
+        let hold = self.tree.cut(found.node, cached);
+        self.tree.acquire(hold, &schedule);
 
         let shared_blocks = cached / self.config.tokens_per_block;
         let table = |group| {
@@ -82,21 +68,20 @@ impl Cache {
             shared_blocks,
             tables,
             hold,
+            schedule,
+            visit,
             beams: None,
             state: State::Idle,
         }))
     }
 
-    /// The number of tokens that every group can resume from, and a node at or below that point.
-    fn find(&self, root: NodeId, prompt: &Prompt) -> (NodeId, usize) {
-        let limit = prompt.max_reuse.min(prompt.tokens.len() - 1);
-        let found = self.tree.lookup(root, &prompt.tokens[..limit]);
-        let mut tokens = found.end;
+    /// How many of a prompt's `matched` tokens it may reuse, and every group can resume from.
+    pub(super) fn reusable(&self, prompt: &Prompt, matched: usize) -> usize {
+        let mut tokens = matched.min(prompt.max_reuse).min(prompt.tokens.len() - 1);
         if !self.config.partial_reuse {
             tokens -= tokens % self.config.tokens_per_block;
         }
-        let groups = self.config.groups.iter();
-        (found.node, groups.fold(tokens, |tokens, kind| kind.resumable_tokens(tokens)))
+        self.config.groups.iter().fold(tokens, |tokens, kind| kind.resumable_tokens(tokens))
     }
 
     /// Adds known tokens.
@@ -119,11 +104,11 @@ impl Cache {
             return Ok(());
         }
         let shared_blocks = sequence.computed / self.config.tokens_per_block;
-        sequence.trim(shared_blocks, sequence.shared_blocks, |own| tree.allocator.give(own));
+        sequence.trim(shared_blocks, sequence.shared_blocks, |own| tree.pool.give(own));
         sequence.shared_blocks = shared_blocks;
         let hold = tree.cut(sequence.hold.anchor, sequence.computed);
-        tree.acquire(hold);
-        tree.release(std::mem::replace(&mut sequence.hold, hold));
+        tree.acquire(hold, &sequence.schedule);
+        tree.release(std::mem::replace(&mut sequence.hold, hold), &sequence.schedule);
         Ok(())
     }
 
@@ -133,16 +118,16 @@ impl Cache {
         let sequence = &mut self.sequences[id];
         if sequence.tables[0].len() > sequence.shared_blocks {
             // The partial block moves to a node that both borrow.
-            let tokens = &sequence.tokens[..sequence.computed];
-            let node = self.tree.attach(sequence.hold.anchor, tokens, &sequence.tables, false);
-            sequence.hold.borrowed = Some(node);
+            let (anchor, end) = (sequence.hold.anchor, sequence.computed);
+            sequence.hold.borrowed = Some(self.tree.lend_partial(anchor, sequence.offer(end)));
             sequence.trim(sequence.shared_blocks, usize::MAX, |_| ());
         }
-        self.tree.acquire(sequence.hold);
+        self.tree.acquire(sequence.hold, &sequence.schedule);
         let fork = Sequence {
             tokens: sequence.tokens.clone(),
             cached: sequence.computed,
             tables: sequence.tables.clone(),
+            schedule: sequence.schedule.clone(),
             beams: None,
             ..*sequence
         };
@@ -175,11 +160,11 @@ impl Cache {
         let tree = &mut self.tree;
         if let Some(beams) = sequence.beams.take() {
             self.decoder.free_slot(beams.slot);
-            tree.allocator.give(&beams.blocks().collect::<Vec<_>>());
+            tree.pool.give(&beams.blocks().collect::<Vec<_>>());
         }
-        let Hold { anchor, borrowed } = &mut sequence.hold;
         // The last fork to hold a partial block has it for its own.
-        if let Some(node) = borrowed.take_if(|node| !tree[*node].public && tree[*node].pins == 1) {
+        let is_last = |node: &mut _| !tree[*node].public && tree[*node].pins == 1;
+        if let Some(node) = sequence.hold.borrowed.take_if(is_last) {
             for (table, group) in sequence.tables.iter_mut().zip(&tree[node].groups) {
                 table.push(group.blocks[0]);
             }
@@ -188,12 +173,14 @@ impl Cache {
         }
         if sequence.tables[0].len() > sequence.shared_blocks {
             if self.config.partial_reuse {
-                let tokens = &sequence.tokens[..sequence.computed];
-                *borrowed = Some(tree.publish_partial(*anchor, tokens, &sequence.tables));
+                let (anchor, end) = (sequence.hold.anchor, sequence.computed);
+                sequence.hold.anchor = tree.publish_partial(anchor, sequence.offer(end));
             } else {
-                sequence.trim(sequence.shared_blocks, 0, |own| tree.allocator.give(own));
+                sequence.trim(sequence.shared_blocks, 0, |own| tree.pool.give(own));
             }
         }
-        tree.release(sequence.hold);
+        let last = sequence.hold.borrowed.filter(|&node| tree[node].public);
+        tree.stamp_path(last.unwrap_or(sequence.hold.anchor), &sequence.visit);
+        tree.release(sequence.hold, &sequence.schedule);
     }
 }

@@ -3,34 +3,53 @@
 //! Only unpinned leaves are evicted, and from the end of their run, so a prefix erodes from its
 //! end and what remains of it can still be used.
 
-use super::{NodeId, Tree};
-use crate::eviction::Lru;
+use super::claims::timer;
+use super::{Found, NodeId, Tree};
+use crate::eviction::Leaves;
+use crate::{BlockId, Event};
 
 impl Tree {
-    /// Evicts as little as leaves `blocks` free. There must be so many available.
-    pub fn make_room(&mut self, blocks: usize) {
-        while let missing @ 1.. = blocks.saturating_sub(self.allocator.free()) {
-            let leaf = self.leaves.victim().expect("cached blocks end in a leaf");
+    /// Takes blocks, and evicts as little as that needs. There must be so many available.
+    pub fn allocate(&mut self, count: usize) -> Vec<BlockId> {
+        self.policy.count_allocation(count);
+        while let missing @ 1.. = count.saturating_sub(self.pool.allocator.free()) {
+            let leaf = self.policy.victim(&self.leaves).expect("cached blocks end in a leaf");
             self.shorten(leaf, missing.div_ceil(self[leaf].groups.len()));
+        }
+        let mut blocks = Vec::new();
+        assert!(self.pool.allocator.take(count, &mut blocks), "room was made");
+        blocks
+    }
+
+    /// Evicts the unpinned nodes on the path to `id`, and all that continues them.
+    pub fn prune(&mut self, id: NodeId) {
+        let unpinned = |&id: &NodeId| self[id].pins == 0 && self[id].parent.is_some();
+        if let Some(top) = self.path(id).take_while(unpinned).last() {
+            self.subtree(top).into_iter().rev().for_each(|leaf| self.shorten(leaf, usize::MAX));
         }
     }
 
     /// Evicts up to `blocks` blocks of each group from the end of an unpinned leaf.
     fn shorten(&mut self, id: NodeId, blocks: usize) {
-        let node = &mut self.nodes[id];
-        let held = node.tokens.len().div_ceil(self.tokens_per_block);
+        let held = self[id].fingerprints.len();
         let kept = held.saturating_sub(blocks);
+        let end = self[id].start + kept * self.tokens_per_block;
+        let before = self.fingerprint_at(Found { node: id, end });
+        self.announce_removed(id, kept);
+
+        let node = &mut self.nodes[id];
+        self.ghosts.add(before, &node.fingerprints[kept..], node.stamp.expect("it was released"));
         self.cached_blocks -= (held - kept) * node.groups.len();
         if kept == 0 {
             self.leaves.remove(id, node);
             let parent = self.unlink(id);
             self.discard(id);
-            self.settle(parent);
-            return;
+            return self.settle(parent);
         }
         node.tokens.truncate(kept * self.tokens_per_block);
+        node.fingerprints.truncate(kept);
         for group in &mut node.groups {
-            self.allocator.give(&group.blocks[kept..]);
+            self.pool.give(&group.blocks[kept..]);
             group.blocks.truncate(kept);
         }
     }
@@ -39,16 +58,18 @@ impl Tree {
     pub fn clear(&mut self) {
         self.nodes.retain(|_, node| {
             if node.pins == 0 {
-                for group in &node.groups {
-                    self.allocator.give(&group.blocks);
-                }
+                node.groups.iter().for_each(|group| self.pool.give(&group.blocks));
             }
-            node.public = false;
-            node.children.clear();
+            node.hide();
             node.pins > 0
         });
+        self.timers = self.nodes.iter().filter_map(|(id, node)| timer(id, &node.claims)).collect();
         self.roots.clear();
-        self.leaves = Lru::default();
+        self.ghosts.clear();
+        self.leaves = Leaves::default();
         self.cached_blocks = 0;
+        if !self.subscribers.is_empty() {
+            self.subscribers.send(Event::Cleared);
+        }
     }
 }

@@ -11,35 +11,32 @@
 //! their parent does not list them, and they are freed with their last pin. That one device serves
 //! a cache without reuse, sequences that outlive a reset, and the partial block of a fork.
 
+mod announce;
 mod check;
+mod claims;
 mod evict;
+mod history;
 mod lookup;
 mod node;
 mod publish;
 mod run;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::iter::successors;
 use std::ops::Index;
 use std::sync::Arc;
 
 use slotmap::SlotMap;
 
-use crate::eviction::Lru;
-use crate::{Allocator, Token};
-pub(crate) use lookup::common_prefix;
-use node::Parent;
+use crate::events::Subscribers;
+use crate::eviction::{Ghosts, Leaves, Policy, Visit};
+use crate::pool::Pool;
+use crate::retention::Schedule;
+use crate::{Config, Scope, Token};
+use claims::{Timer, timer};
+pub(crate) use lookup::{Found, common_prefix};
 pub(crate) use node::{Node, NodeId};
-
-/// Whose K and V a prompt may share. Prompts of different scopes have nothing in common.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Scope {
-    /// Keeps tenants apart.
-    pub salt: Option<Vec<u8>>,
-    /// Stands for the content of an adapter that changes K and V.
-    pub adapter: Option<Vec<u8>>,
-}
+pub(crate) use publish::Offer;
 
 /// A point between two tokens of a path, which a sequence can hold.
 #[derive(Clone, Copy, Debug)]
@@ -52,14 +49,22 @@ pub(crate) struct Hold {
 
 #[derive(Debug)]
 pub(crate) struct Tree {
-    pub allocator: Allocator,
+    pub pool: Pool,
     tokens_per_block: usize,
     nodes: SlotMap<NodeId, Node>,
     roots: HashMap<Arc<Scope>, NodeId>,
-    leaves: Lru,
     /// The blocks of unpinned nodes.
     cached_blocks: usize,
-    releases: u64,
+
+    leaves: Leaves,
+    policy: Policy,
+    ghosts: Ghosts,
+    timers: BTreeSet<Timer>,
+    now_s: f64,
+
+    pub subscribers: Subscribers,
+    /// What every digest is chained to.
+    pub identity: Vec<u8>,
 }
 
 impl Index<NodeId> for Tree {
@@ -71,15 +76,21 @@ impl Index<NodeId> for Tree {
 }
 
 impl Tree {
-    pub fn new(blocks: usize, tokens_per_block: usize) -> Self {
+    pub fn new(config: &Config) -> Self {
+        let Config { blocks, tokens_per_block, eviction, .. } = *config;
         Self {
-            allocator: Allocator::new(blocks),
+            pool: Pool::new(blocks),
             tokens_per_block,
             nodes: SlotMap::with_key(),
             roots: HashMap::new(),
-            leaves: Lru::default(),
             cached_blocks: 0,
-            releases: 0,
+            leaves: Leaves::default(),
+            policy: Policy::new(eviction, blocks, tokens_per_block),
+            ghosts: Ghosts::new(blocks),
+            timers: BTreeSet::new(),
+            now_s: 0.0,
+            subscribers: Subscribers::default(),
+            identity: config.identity.clone(),
         }
     }
 
@@ -89,12 +100,22 @@ impl Tree {
 
     /// The blocks that are free or that eviction can free.
     pub fn available_blocks(&self) -> usize {
-        self.allocator.free() + self.cached_blocks
+        self.pool.allocator.free() + self.cached_blocks
     }
 
     /// The node and its ancestors, ending with the root.
     pub fn path(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
-        successors(Some(id), |&id| self[id].parent())
+        successors(Some(id), |&id| self[id].parent)
+    }
+
+    /// The node and all its public descendants, each after its parent.
+    fn subtree(&self, id: NodeId) -> Vec<NodeId> {
+        let (mut nodes, mut visited) = (vec![id], 0);
+        while let Some(&id) = nodes.get(visited) {
+            nodes.extend(self[id].children.values());
+            visited += 1;
+        }
+        nodes
     }
 
     pub fn find_root(&self, scope: &Scope) -> Option<NodeId> {
@@ -104,28 +125,23 @@ impl Tree {
     /// Makes a root, which the caller pins. It goes when it has neither pins nor children.
     pub fn new_root(&mut self, scope: Scope, public: bool) -> NodeId {
         let scope = Arc::new(scope);
-        let root = self.nodes.insert(Node {
-            parent: Parent::Scope(Arc::clone(&scope)),
-            children: BTreeMap::new(),
-            start: 0,
-            tokens: Default::default(),
-            groups: Box::default(),
-            pins: 0,
-            public,
-            released: 0,
-        });
+        let root = self.nodes.insert(Node::new(Arc::clone(&scope), None, 0, public));
         if public {
             self.roots.insert(scope, root);
         }
         root
     }
 
-    pub fn acquire(&mut self, hold: Hold) {
+    /// Pins a point, and makes a sequence's claims on the whole blocks before it.
+    pub fn acquire(&mut self, hold: Hold, schedule: &Schedule) {
         self.pin(hold.anchor);
+        self.hold_claims(hold.anchor, 0, schedule);
         hold.borrowed.into_iter().for_each(|id| self.pin(id));
     }
 
-    pub fn release(&mut self, hold: Hold) {
+    /// Undoes `acquire`. The claims' durations start now.
+    pub fn release(&mut self, hold: Hold, schedule: &Schedule) {
+        self.let_go_of_claims(hold.anchor, schedule);
         hold.borrowed.into_iter().for_each(|id| self.unpin(id));
         self.unpin(hold.anchor);
     }
@@ -142,12 +158,11 @@ impl Tree {
                 return;
             }
             self.cached_blocks -= node.pool_blocks();
-            next = node.parent();
+            next = node.parent;
         }
     }
 
     pub fn unpin(&mut self, id: NodeId) {
-        self.releases += 1;
         let mut next = Some(id);
         while let Some(id) = next {
             let node = &mut self.nodes[id];
@@ -155,9 +170,12 @@ impl Tree {
             if node.pins > 0 {
                 return;
             }
-            next = node.parent();
+            next = node.parent;
             if node.public {
-                node.released = self.releases;
+                if next.is_some() && node.stamp.is_none() {
+                    // A rewind has dropped it before any release could stamp it.
+                    node.stamp = Some(self.policy.release(&Visit::default(), 1));
+                }
                 self.cached_blocks += node.pool_blocks();
                 self.settle(id);
             } else {
@@ -172,29 +190,29 @@ impl Tree {
         if node.pins > 0 || !node.children.is_empty() {
             return;
         }
-        match &node.parent {
-            Parent::Node(_) => self.leaves.insert(id, node),
-            Parent::Scope(scope) => {
-                self.roots.remove(scope);
-                self.nodes.remove(id);
-            }
+        if node.parent.is_some() {
+            self.leaves.insert(id, node);
+        } else {
+            self.roots.remove(&node.scope);
+            self.nodes.remove(id);
         }
     }
 
     /// Frees a node that nothing refers to, with its blocks.
     fn discard(&mut self, id: NodeId) {
         let node = self.nodes.remove(id).expect("the node is in the tree");
-        for group in &node.groups {
-            self.allocator.give(&group.blocks);
+        node.groups.iter().for_each(|group| self.pool.give(&group.blocks));
+        if let Some(timer) = timer(id, &node.claims) {
+            self.timers.remove(&timer);
         }
     }
 
     /// Takes a node out of its parent's list of children.
     fn unlink(&mut self, id: NodeId) -> NodeId {
-        let parent = self[id].parent().expect("a root is nobody's child");
+        let parent = self[id].parent.expect("a root is nobody's child");
         let [node, above] = self.nodes.get_disjoint_mut([id, parent]).expect("both live");
         above.children.remove(key(&node.tokens, self.tokens_per_block));
-        node.public = false;
+        node.hide();
         parent
     }
 
@@ -205,7 +223,7 @@ impl Tree {
         if blocks * tokens_per_block >= node.tokens.len() {
             return id;
         }
-        let parent = node.parent().expect("only a root has no parent");
+        let parent = node.parent.expect("only a root has no parent");
         if blocks == 0 {
             return parent;
         }
@@ -214,7 +232,8 @@ impl Tree {
             front.children.insert(key(&node.tokens, tokens_per_block).into(), id);
         }
         let front = self.nodes.insert(front);
-        self.nodes[id].parent = Parent::Node(front);
+        self.nodes[id].parent = Some(front);
+        self.timers.extend(timer(front, &self[front].claims));
         let [node, above] = self.nodes.get_disjoint_mut([front, parent]).expect("both live");
         if node.public {
             let edge = above.children.get_mut(key(&node.tokens, tokens_per_block));
@@ -226,7 +245,7 @@ impl Tree {
     /// Splits the path to `id` so that `position`, which lies on it, can be held. Pins nothing.
     pub fn cut(&mut self, id: NodeId, position: usize) -> Hold {
         let id = (self.path(id))
-            .find(|&id| self[id].start < position || self[id].parent().is_none())
+            .find(|&id| self[id].start < position || self[id].parent.is_none())
             .expect("a path ends with a root");
         let blocks = (position - self[id].start) / self.tokens_per_block;
         let borrowed =

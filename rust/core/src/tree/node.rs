@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Scope;
 use super::run::Run;
-use crate::{BlockId, Tier, Token};
+use crate::eviction::{Fingerprint, Span, Stamp};
+use crate::retention::Claims;
+use crate::{BlockId, Digest, Scope, Tier, Token};
 
 slotmap::new_key_type! {
     /// Names a node. A node's id stays with the *end* of its run when the run is split.
@@ -19,38 +20,49 @@ pub(crate) struct Residence {
     pub blocks: Run<BlockId>,
 }
 
-/// What a node hangs from.
-#[derive(Debug)]
-pub(crate) enum Parent {
-    Node(NodeId),
-    /// The node is the root of a scope, and has no blocks.
-    Scope(Arc<Scope>),
-}
-
-/// Whole blocks, or one partial block. A partial block has no children.
+/// Whole blocks, or one partial block, which has no children. The root of a scope has no blocks.
 #[derive(Debug)]
 pub(crate) struct Node {
-    pub parent: Parent,
+    pub scope: Arc<Scope>,
+    pub parent: Option<NodeId>,
     /// The public children by the tokens of their first block. In this order, the child that has
     /// most in common with a prompt is one of the prompt's two neighbours.
     pub children: BTreeMap<Box<[Token]>, NodeId>,
+    /// Whether a lookup can find it. A node that is not public lives only as long as its pins.
+    pub public: bool,
+    /// The sequences that hold this node, plus its pinned children.
+    pub pins: u32,
+
     /// The position of the first token. It lies on a block border.
     pub start: usize,
     pub tokens: Run<Token>,
     pub groups: Box<[Residence]>,
-    /// The sequences that hold this node, plus its pinned children.
-    pub pins: u32,
-    /// Whether a lookup can find it. A node that is not public lives only as long as its pins.
-    pub public: bool,
-    /// The number of the release that last unpinned it, or 0 if none has.
-    pub released: u64,
+    /// One for each block if it is public, and otherwise none.
+    pub fingerprints: Run<Fingerprint>,
+    /// Likewise, but only while there is a subscriber.
+    pub digests: Run<Digest>,
+
+    pub claims: Claims,
+    /// `None` until its first release.
+    pub stamp: Option<Stamp>,
 }
 
 impl Node {
-    pub fn parent(&self) -> Option<NodeId> {
-        match self.parent {
-            Parent::Node(parent) => Some(parent),
-            Parent::Scope(_) => None,
+    /// A node that has no tokens yet, and no pins.
+    pub fn new(scope: Arc<Scope>, parent: Option<NodeId>, start: usize, public: bool) -> Self {
+        Self {
+            scope,
+            parent,
+            children: BTreeMap::new(),
+            public,
+            pins: 0,
+            start,
+            tokens: Run::default(),
+            groups: Box::default(),
+            fingerprints: Run::default(),
+            digests: Run::default(),
+            claims: Claims::default(),
+            stamp: None,
         }
     }
 
@@ -66,27 +78,40 @@ impl Node {
 
     /// Whether eviction may take from it now.
     pub fn is_evictable(&self) -> bool {
-        self.pins == 0 && self.children.is_empty() && self.parent().is_some()
+        self.pins == 0 && self.children.is_empty() && self.parent.is_some()
+    }
+
+    /// What the eviction policy sees of it.
+    pub fn span(&self, tokens_per_block: usize) -> Span {
+        let tokens = self.tokens.len();
+        let is_partial = tokens < tokens_per_block;
+        Span { blocks: tokens.div_ceil(tokens_per_block), is_partial, stamp: self.stamp }
+    }
+
+    /// Drops what only a public node has.
+    pub fn hide(&mut self) {
+        self.public = false;
+        self.children.clear();
+        (self.fingerprints, self.digests) = Default::default();
     }
 
     /// Removes the first `blocks` blocks, and returns them as a childless node in this one's place.
     pub fn split_front(&mut self, blocks: usize, tokens_per_block: usize) -> Self {
-        let start = self.start;
-        self.start += blocks * tokens_per_block;
-        Self {
-            parent: Parent::Node(self.parent().expect("a root has no blocks to split")),
-            children: BTreeMap::new(),
-            start,
-            tokens: self.tokens.split_front(blocks * tokens_per_block),
-            groups: (self.groups.iter_mut())
-                .map(|group| Residence {
-                    tier: group.tier,
-                    blocks: group.blocks.split_front(blocks),
-                })
-                .collect(),
+        let residence = |group: &mut Residence| Residence {
+            tier: group.tier,
+            blocks: group.blocks.split_front(blocks),
+        };
+        let front = Self {
             pins: self.pins.min(1),
-            public: self.public,
-            released: self.released,
-        }
+            tokens: self.tokens.split_front(blocks * tokens_per_block),
+            groups: self.groups.iter_mut().map(residence).collect(),
+            fingerprints: self.fingerprints.split_front(blocks.min(self.fingerprints.len())),
+            digests: self.digests.split_front(blocks.min(self.digests.len())),
+            claims: self.claims.clone(),
+            stamp: self.stamp,
+            ..Self::new(Arc::clone(&self.scope), self.parent, self.start, self.public)
+        };
+        self.start = front.end();
+        front
     }
 }

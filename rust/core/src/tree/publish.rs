@@ -1,111 +1,107 @@
 //! How a sequence hands computed blocks over to the tree.
 //!
-//! Each function takes the sequence's tokens up to where it publishes, and its block table for each
-//! group. If the tree has a block already, the tree's copy stays and the sequence's is freed.
+//! If the tree has a block already, the tree's copy stays and the sequence's is freed.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::node::{Parent, Residence};
+use super::node::Residence;
 use super::run::Run;
-use super::{Node, NodeId, Tree, key};
+use super::{Found, Node, NodeId, Tree, key};
+use crate::eviction::{Fingerprint, Stamp, fingerprints};
+use crate::retention::{Claims, Schedule};
 use crate::{BlockId, Tier, Token};
 
+/// A sequence, up to where it hands its blocks over.
+#[derive(Debug)]
+pub(crate) struct Offer<'a> {
+    pub tokens: &'a [Token],
+    /// Its block table for each group.
+    pub tables: &'a mut [Vec<BlockId>],
+    pub schedule: &'a Schedule,
+}
+
 impl Tree {
-    /// Takes over the whole blocks after `anchor`, and moves the caller's pin to their end.
-    pub fn publish(
-        &mut self,
-        mut anchor: NodeId,
-        tokens: &[Token],
-        tables: &mut [Vec<BlockId>],
-    ) -> NodeId {
+    /// Takes over the whole blocks after `anchor`. Moves the caller's pin and claims to their end.
+    pub fn publish(&mut self, mut anchor: NodeId, offer: Offer<'_>) -> NodeId {
         let tokens_per_block = self.tokens_per_block;
         let start = self[anchor].end();
-        let found = self.lookup(anchor, tokens);
+        let found = self.lookup(anchor, offer.tokens);
         let known = found.end - found.end % tokens_per_block;
         if known > start {
             let end = self.cut(found.node, known).anchor;
-            for (group, table) in tables.iter_mut().enumerate() {
-                self.allocator.give(&table[start / tokens_per_block..known / tokens_per_block]);
+            for (group, table) in offer.tables.iter_mut().enumerate() {
+                self.pool.give(&table[start / tokens_per_block..known / tokens_per_block]);
                 self.read_blocks(end, start, group, table);
             }
             self.pin(end);
             self.unpin(std::mem::replace(&mut anchor, end));
-        }
-        if known == tokens.len() {
-            return anchor;
+            self.hold_claims(end, start, offer.schedule);
         }
 
-        // A run that only its writer has ever held grows in place: a long answer is one node.
-        let node = &mut self.nodes[anchor];
-        if node.pins == 1 && node.released == 0 && node.children.is_empty() && known > 0 {
-            node.tokens.extend(&tokens[known..]);
-            let blocks = known / tokens_per_block..tokens.len() / tokens_per_block;
-            for (group, table) in node.groups.iter_mut().zip(tables) {
-                group.blocks.extend(&table[blocks.clone()]);
+        // The new blocks become one node for each run that has one claim and one past.
+        let fingerprints = self.fingerprints_after(anchor, offer.tokens);
+        let mut fingerprints = fingerprints.as_slice();
+        while self[anchor].end() < offer.tokens.len() {
+            let start = self[anchor].end();
+            let (claim, span) = offer.schedule.span(start);
+            let blocks = (span.end.min(offer.tokens.len()) - start) / tokens_per_block;
+            let ghost = self.ghosts.revive(&fingerprints[..blocks.min(fingerprints.len())]);
+            let blocks = ghost.map_or(blocks, |(blocks, _)| blocks);
+            let (claims, stamp) = (Claims::held(claim), ghost.map(|(_, stamp)| stamp));
+
+            // A run that nobody else has used grows in place, so a long answer is one node.
+            let node = &self[anchor];
+            let is_fresh = node.pins == 1 && node.children.is_empty() && node.stamp.is_none();
+            if !(is_fresh && start > 0 && stamp.is_none() && node.claims == claims) {
+                let tokens = &offer.tokens[start..];
+                let child = self.attach(anchor, node.public.then_some(tokens), claims, stamp);
+                self.unpin(std::mem::replace(&mut anchor, child));
             }
-            return anchor;
+            let own = fingerprints.split_off(..blocks).unwrap_or_default();
+            self.fill(
+                anchor,
+                &offer.tokens[..start + blocks * tokens_per_block],
+                offer.tables,
+                own,
+            );
         }
-        let public = node.public;
-        let end = self.attach(anchor, tokens, tables, public);
+        anchor
+    }
+
+    /// Takes over the partial block after `anchor`. Moves the caller's pin and claims to its node.
+    pub fn publish_partial(&mut self, anchor: NodeId, offer: Offer<'_>) -> NodeId {
+        let (start, found) = (self[anchor].end(), self.lookup(anchor, offer.tokens));
+        if found.end < offer.tokens.len() {
+            let fingerprints = self.fingerprints_after(anchor, offer.tokens);
+            let stamp = self.ghosts.revive(&fingerprints).map(|(_, stamp)| stamp);
+            let listed = self[anchor].public.then_some(&offer.tokens[start..]);
+            let id = self.attach(anchor, listed, Claims::held(offer.schedule.span(start).0), stamp);
+            self.fill(id, offer.tokens, offer.tables, &fingerprints);
+            self.unpin(anchor);
+            return id;
+        }
+        for table in offer.tables {
+            self.pool.give(&[table[start / self.tokens_per_block]]);
+        }
+        let id = self.cut(found.node, found.end).borrowed.expect("the tokens end inside a block");
+        self.pin(id);
         self.unpin(anchor);
-        end
+        self.hold_claims(id, start, offer.schedule);
+        id
     }
 
-    /// Takes over the partial block after `anchor`. Returns a node that has its tokens, pinned.
-    pub fn publish_partial(
-        &mut self,
-        anchor: NodeId,
-        tokens: &[Token],
-        tables: &[Vec<BlockId>],
-    ) -> NodeId {
-        let found = self.lookup(anchor, tokens);
-        if found.end < tokens.len() {
-            return self.attach(anchor, tokens, tables, self[anchor].public);
-        }
-        for table in tables {
-            self.allocator.give(&[table[tokens.len() / self.tokens_per_block]]);
-        }
-        let block = self.cut(found.node, found.end).borrowed;
-        let block = block.expect("the tokens end inside a block");
-        self.pin(block);
-        block
-    }
-
-    /// Takes over the blocks after `parent`, which is pinned, as a new node, which it pins.
-    pub fn attach(
-        &mut self,
-        parent: NodeId,
-        tokens: &[Token],
-        tables: &[Vec<BlockId>],
-        public: bool,
-    ) -> NodeId {
-        let start = self[parent].end();
-        let blocks = start / self.tokens_per_block..tokens.len().div_ceil(self.tokens_per_block);
-        let residence = |table: &Vec<BlockId>| Residence {
-            tier: Tier::Device,
-            blocks: Run::new(&table[blocks.clone()]),
-        };
-        let id = self.nodes.insert(Node {
-            parent: Parent::Node(parent),
-            children: BTreeMap::new(),
-            start,
-            tokens: Run::new(&tokens[start..]),
-            groups: tables.iter().map(residence).collect(),
-            pins: 1,
-            public,
-            released: 0,
-        });
-        let parent = &mut self.nodes[parent];
-        parent.pins += 1;
-        if public {
-            parent.children.insert(key(&tokens[start..], self.tokens_per_block).into(), id);
-        }
+    /// Takes over the partial block after `anchor` for forks to share. Returns its node, pinned.
+    pub fn lend_partial(&mut self, anchor: NodeId, offer: Offer<'_>) -> NodeId {
+        let claims = Claims::held(offer.schedule.span(self[anchor].end()).0);
+        let id = self.attach(anchor, None, claims, None);
+        self.fill(id, offer.tokens, offer.tables, &[]);
         id
     }
 
     /// Hides a pinned leaf from lookups, so that one of its holders may write to it.
     pub fn withdraw(&mut self, id: NodeId) {
         if self[id].public {
+            self.announce_removed(id, 0);
             self.unlink(id);
         }
     }
@@ -113,5 +109,56 @@ impl Tree {
     /// Gives up the blocks of a withdrawn node, which one of its holders now has in its table.
     pub fn disown(&mut self, id: NodeId) {
         self.nodes[id].groups = Box::default();
+    }
+
+    /// None, unless the blocks after `anchor` will be public.
+    fn fingerprints_after(&self, anchor: NodeId, tokens: &[Token]) -> Vec<Fingerprint> {
+        if !self[anchor].public {
+            return Vec::new();
+        }
+        let end = self[anchor].end();
+        let before = self.fingerprint_at(Found { node: anchor, end });
+        fingerprints(before, &tokens[end..], self.tokens_per_block).collect()
+    }
+
+    /// Adds a pinned, empty child to a pinned node. It is public if it is `listed` under its tokens.
+    fn attach(
+        &mut self,
+        parent: NodeId,
+        listed: Option<&[Token]>,
+        claims: Claims,
+        stamp: Option<Stamp>,
+    ) -> NodeId {
+        let (scope, start) = (Arc::clone(&self[parent].scope), self[parent].end());
+        let node = Node::new(scope, Some(parent), start, listed.is_some());
+        let id = self.nodes.insert(Node { pins: 1, claims, stamp, ..node });
+        let parent = &mut self.nodes[parent];
+        parent.pins += 1;
+        parent.children.extend(listed.map(|it| (key(it, self.tokens_per_block).into(), id)));
+        id
+    }
+
+    /// Extends a node to the end of `tokens`, with the blocks that the tables have for them.
+    fn fill(
+        &mut self,
+        id: NodeId,
+        tokens: &[Token],
+        tables: &[Vec<BlockId>],
+        prints: &[Fingerprint],
+    ) {
+        let (node, tokens_per_block) = (&mut self.nodes[id], self.tokens_per_block);
+        let first = node.tokens.len() / tokens_per_block;
+        let blocks = node.end() / tokens_per_block..tokens.len().div_ceil(tokens_per_block);
+        if first == 0 {
+            let residence = |_| Residence { tier: Tier::Device, blocks: Run::default() };
+            node.groups = tables.iter().map(residence).collect();
+        }
+        for (group, table) in node.groups.iter_mut().zip(tables) {
+            group.blocks.extend(&table[blocks.clone()]);
+            self.pool.label(&table[blocks.clone()], node.claims.priority());
+        }
+        node.tokens.extend(&tokens[node.end()..]);
+        node.fingerprints.extend(prints);
+        self.announce_stored(id, first);
     }
 }

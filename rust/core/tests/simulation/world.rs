@@ -336,7 +336,7 @@ impl<'a> World<'a> {
     }
 
     fn reset(&mut self) {
-        self.cache.reset();
+        self.cache.reset(Vec::new());
         assert_eq!(self.cache.stats().cached_blocks, 0);
         self.weights += 1;
         (self.published, self.computed) = Default::default();

@@ -1,0 +1,103 @@
+"""How hard a sequence's blocks are kept once nobody holds them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from kvgrove import checks
+from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
+
+DEFAULT_PRIORITY = 35
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRange:
+    """A claim on each block whose first token lies in the prompt's positions `start` to `end`."""
+
+    start: int
+    end: int | None
+    """The position after the last, or `None` for the end of the prompt."""
+
+    priority: int = DEFAULT_PRIORITY
+    """From 0 to 100. Lower is evicted first."""
+
+    duration_s: float | None = None
+    """How long the claim holds after the sequence lets go of a block. `None` is for ever."""
+
+    def __post_init__(self) -> None:
+        start = checks.integer("start", self.start)
+        end = None if self.end is None else checks.integer("end", self.end)
+        if end is not None and end <= start:
+            raise InvalidArgumentError(f"the range from {start} to {end} is empty or reversed")
+        checks.settle(
+            self,
+            start=start,
+            end=end,
+            priority=checks.integer("priority", self.priority, 0, 100),
+            duration_s=_duration("duration_s", self.duration_s),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    """A sequence's claims. A block's priority is its highest claim that holds, or else 35."""
+
+    ranges: Sequence[TokenRange] = ()
+    """In any order, and without overlap. A block that none covers gets no claim."""
+
+    decode_priority: int | None = None
+    """A claim on the blocks that begin after the prompt."""
+
+    decode_duration_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.ranges, Iterable):
+            raise ArgumentTypeError(f"ranges must be a list, not {type(self.ranges).__name__}")
+        given = [checks.instance("each range", it, TokenRange) for it in self.ranges]
+        ranges = tuple(sorted(given, key=lambda it: it.start))
+        for first, second in pairwise(ranges):
+            if first.end is None or first.end > second.start:
+                raise InvalidArgumentError(
+                    f"the ranges from {first.start} to {first.end} and from {second.start} to "
+                    f"{second.end} overlap"
+                )
+        duration_s = _duration("decode_duration_s", self.decode_duration_s)
+        checks.settle(self, ranges=ranges, decode_duration_s=duration_s)
+        if self.decode_priority is not None:
+            priority = checks.integer("decode_priority", self.decode_priority, 0, 100)
+            checks.settle(self, decode_priority=priority)
+
+
+def with_output(retention: Retention, prompt_tokens: int) -> Retention:
+    """Return the same claims for a sequence that is opened with a prompt and some of its output."""
+    ranges = [
+        replace(it, end=min(it.end or prompt_tokens, prompt_tokens))
+        for it in retention.ranges
+        if it.start < prompt_tokens
+    ]
+    if (priority := retention.decode_priority) is not None:
+        ranges.append(TokenRange(prompt_tokens, None, priority, retention.decode_duration_s))
+    return replace(retention, ranges=ranges)
+
+
+def claims(
+    retention: Retention,
+) -> tuple[list[tuple[int, int, int, float]], tuple[int, float] | None]:
+    """Return a retention as the core takes it."""
+    checks.instance("retention", retention, Retention)
+    ranges = [
+        (it.start, it.end or checks.MAX_INTEGER + 1, it.priority, _or_for_ever(it.duration_s))
+        for it in retention.ranges
+    ]
+    if retention.decode_priority is None:
+        return ranges, None
+    return ranges, (retention.decode_priority, _or_for_ever(retention.decode_duration_s))
+
+
+def _duration(name: str, value: float | None) -> float | None:
+    return None if value is None or value == math.inf else checks.real(name, value, 0)
+
+
+def _or_for_ever(duration_s: float | None) -> float:
+    return math.inf if duration_s is None else duration_s

@@ -1,0 +1,112 @@
+//! The cache, behind the lock that gives its tree one writer at a time.
+//!
+//! The core reads no clock and wakes nobody. Both happen here, outside the lock, around each call.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use kvgrove_core::{Cache, SubscriberId};
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+use pyo3::types::PyWeakrefReference;
+
+use crate::convert::{ArgumentTypeError, raise};
+
+struct Inner {
+    cache: Mutex<Cache>,
+    /// Weak, because a clock may refer to the cache, and the collector cannot see this edge.
+    clock: Py<PyWeakrefReference>,
+    /// Whether a claim with a duration has ever been made. Until then, the time is of no use.
+    is_timed: AtomicBool,
+    wakers: Mutex<Vec<(SubscriberId, Arc<Py<PyAny>>)>>,
+}
+
+/// One cache, which its handles keep alive.
+#[derive(Clone)]
+pub struct Shared(Arc<Inner>);
+
+impl Shared {
+    pub fn new(cache: Cache, clock: Py<PyWeakrefReference>) -> Self {
+        let (cache, is_timed, wakers) =
+            (Mutex::new(cache), AtomicBool::new(false), Mutex::default());
+        Self(Arc::new(Inner { cache, clock, is_timed, wakers }))
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub fn start_clock(&self) {
+        self.0.is_timed.store(true, Relaxed);
+    }
+
+    /// Runs `action` under the lock, and lets go of the GIL while it waits for that.
+    ///
+    /// `action` is `Send`, so it has no Python object to touch. One could start a garbage collection
+    /// that drops a handle, which would wait for this lock for ever.
+    pub fn with<T>(
+        &self,
+        py: Python<'_>,
+        action: impl FnOnce(&mut Cache) -> kvgrove_core::Result<T> + Send,
+    ) -> PyResult<T> {
+        self.at(py, self.now_s(py)?, action).map_err(raise)
+    }
+
+    /// Runs an action that lets go of something. It runs even if the clock fails, and even while an
+    /// exception is on its way, as one may be when a handle is dropped.
+    pub fn let_go(&self, action: impl FnOnce(&mut Cache) + Send) {
+        Python::try_attach(|py| {
+            let pending = PyErr::take(py);
+            let now_s = self.now_s(py).ok().flatten().filter(|now_s| now_s.is_finite());
+            let _ = self.at(py, now_s, |cache| {
+                action(cache);
+                Ok(())
+            });
+            pending.into_iter().for_each(|error| error.restore(py));
+        });
+    }
+
+    /// Has `waker` called after every call that sends an event.
+    pub fn add_waker(&self, py: Python<'_>, id: SubscriberId, waker: Py<PyAny>) {
+        lock(py, &self.0.wakers).push((id, Arc::new(waker)));
+    }
+
+    pub fn remove_waker(&self, py: Python<'_>, id: SubscriberId) {
+        // Bound to a name, so that it is dropped after the lock is.
+        let _removed: Vec<_> = lock(py, &self.0.wakers).extract_if(.., |it| it.0 == id).collect();
+    }
+
+    fn at<T>(
+        &self,
+        py: Python<'_>,
+        now_s: Option<f64>,
+        action: impl FnOnce(&mut Cache) -> kvgrove_core::Result<T>,
+    ) -> kvgrove_core::Result<T> {
+        let mut cache = lock(py, &self.0.cache);
+        let sent = cache.events_sent();
+        let result =
+            now_s.map_or(Ok(()), |it| cache.set_time(it)).and_then(|()| action(&mut cache));
+        let has_news = cache.events_sent() > sent;
+        drop(cache);
+        if has_news {
+            let wakers = lock(py, &self.0.wakers).clone();
+            for error in wakers.iter().filter_map(|(_, waker)| waker.call0(py).err()) {
+                error.write_unraisable(py, None);
+            }
+        }
+        result
+    }
+
+    fn now_s(&self, py: Python<'_>) -> PyResult<Option<f64>> {
+        let clock = self.0.is_timed.load(Relaxed).then(|| self.0.clock.bind(py).upgrade());
+        let Some(clock) = clock.flatten() else { return Ok(None) };
+        let now = clock.call0()?;
+        let refusal =
+            |_| ArgumentTypeError::new_err(format!("the clock returned {now:?}, not seconds"));
+        now.extract().map(Some).map_err(refusal)
+    }
+}
+
+fn lock<'a, T>(py: Python<'_>, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
+    mutex.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,134 @@
+//! Looking at what is cached, and steering it, without opening a sequence.
+
+use super::{Cache, Prompt};
+use crate::error::require;
+use crate::events::Numbered;
+use crate::tree::NodeId;
+use crate::{BlockId, Error, Priority, Result, SubscriberId};
+
+/// Why a match is no longer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// Only the prompt's last token is left, and that never matches.
+    EndOfPrompt,
+    /// More is cached than the prompt's `max_reuse` allows.
+    MaxReuse,
+    /// What comes next has been cached, and was evicted.
+    Evicted,
+    /// What is cached goes on with another token at this position.
+    Differs(usize),
+    /// What comes next has not been cached, or so long ago that the cache has forgotten.
+    NeverSeen,
+}
+
+/// What opening a prompt would find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Match {
+    /// The tokens that need no compute.
+    pub tokens: usize,
+    /// The whole blocks among them that are live already, and so would cost no room.
+    pub live_blocks: usize,
+    /// Why there are no more.
+    pub reason: Reason,
+}
+
+impl Cache {
+    /// Looks a prompt up, and neither holds nor refreshes what it finds.
+    pub fn peek(&self, prompt: &Prompt) -> Result<Match> {
+        prompt.validate()?;
+        let tree = &self.tree;
+        let found = tree.find_root(&prompt.scope).map(|root| tree.lookup(root, &prompt.tokens));
+        let end = found.map_or(0, |found| found.end);
+        let before = found.map_or_else(|| prompt.scope.fingerprint(), |it| tree.fingerprint_at(it));
+        let goes_on = found.is_some_and(|found| {
+            end < tree[found.node].end() || (end > 0 && !tree[found.node].children.is_empty())
+        });
+        let reason = match end {
+            _ if end > prompt.max_reuse && prompt.max_reuse < prompt.tokens.len() - 1 => {
+                Reason::MaxReuse
+            }
+            _ if end >= prompt.tokens.len() - 1 => Reason::EndOfPrompt,
+            _ if tree.was_evicted(before, &prompt.tokens, end) => Reason::Evicted,
+            _ if goes_on => Reason::Differs(end),
+            _ => Reason::NeverSeen,
+        };
+
+        let tokens = self.reusable(prompt, end);
+        let mut path = found.iter().flat_map(|found| tree.path(found.node)).map(|id| &tree[id]);
+        let live_end = path.find(|node| node.pins > 0).map_or(0, |node| node.end());
+        let live_blocks = live_end.min(tokens) / self.config.tokens_per_block;
+        Ok(Match { tokens, live_blocks: live_blocks * self.config.groups.len(), reason })
+    }
+
+    /// Replaces all claims on the cached blocks of a prefix by those of its retention, whose
+    /// durations start now. Returns the number of its tokens that those blocks hold.
+    pub fn retain(&mut self, prefix: &Prompt) -> Result<usize> {
+        let Some((node, tokens)) = self.cached_part(prefix)? else { return Ok(0) };
+        let schedule = prefix.retention.schedule(prefix.tokens.len(), self.config.tokens_per_block);
+        self.tree.replace_claims(node, &schedule);
+        Ok(tokens)
+    }
+
+    /// Evicts the blocks of a prefix that nobody holds, and with them all that continues them.
+    /// Returns the number of blocks that this frees.
+    pub fn evict(&mut self, prefix: &Prompt) -> Result<usize> {
+        let before = self.tree.cached_blocks();
+        if let Some((node, _)) = self.cached_part(prefix)? {
+            self.tree.prune(node);
+        }
+        Ok(before - self.tree.cached_blocks())
+    }
+
+    /// The node that ends with a prefix's last cached block, and the tokens that match up to there.
+    /// A block in which the prefix differs is another prompt's.
+    fn cached_part(&mut self, prefix: &Prompt) -> Result<Option<(NodeId, usize)>> {
+        prefix.validate()?;
+        let Some(root) = self.tree.find_root(&prefix.scope) else { return Ok(None) };
+        let found = self.tree.lookup(root, &prefix.tokens);
+        let differs = found.end < prefix.tokens.len() && found.end < self.tree[found.node].end();
+        let end = found.end - if differs { found.end % self.config.tokens_per_block } else { 0 };
+        let hold = self.tree.cut(found.node, end);
+        Ok(Some((hold.borrowed.unwrap_or(hold.anchor), end)))
+    }
+
+    /// A block's priority. It is the default for a block that is free, or that does not exist.
+    pub fn priority(&self, block: BlockId) -> Priority {
+        self.tree.pool.priority(block)
+    }
+
+    /// Sets the time, in seconds from any origin, on which durations run.
+    pub fn set_time(&mut self, now_s: f64) -> Result<()> {
+        require!(now_s.is_finite(), "the time must be finite, not {now_s}");
+        self.tree.set_time(now_s);
+        Ok(())
+    }
+
+    /// Starts a queue of up to `max_events` events. It begins with all that is cached now.
+    pub fn subscribe(&mut self, max_events: usize) -> Result<SubscriberId> {
+        require!(max_events > 0, "max_events must be at least 1");
+        Ok(self.tree.subscribe(max_events))
+    }
+
+    /// Ends a queue. Doing so twice is harmless.
+    pub fn unsubscribe(&mut self, id: SubscriberId) {
+        self.tree.unsubscribe(id);
+    }
+
+    /// Takes the oldest event out of a queue.
+    pub fn next_event(&mut self, id: SubscriberId) -> Option<Numbered> {
+        self.tree.subscribers.next(id)
+    }
+
+    /// Empties a queue, and returns in its place a `Cleared` and then all that is cached now.
+    pub fn snapshot(&mut self, id: SubscriberId) -> Result<Vec<Numbered>> {
+        self.tree
+            .snapshot(id)
+            .ok_or_else(|| Error::Invalid("the subscription is closed".to_owned()))
+    }
+
+    /// The number of events so far. When it has grown, there are subscribers to wake.
+    pub fn events_sent(&self) -> u64 {
+        self.tree.subscribers.sent
+    }
+}

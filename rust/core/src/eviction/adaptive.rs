@@ -1,0 +1,166 @@
+//! Eviction by learnt hit density, after LHD (Beckmann, Chen and Cidon, NSDI 2018).
+//!
+//! A block's *age* is the number of blocks allocated since its release, in pools. Each release puts
+//! its blocks into classes, and for each class the policy counts at which ages its blocks are asked
+//! for again, cached or not. From those counts follows a *rank* for each class and age: the most
+//! hits that such a block can be expected to give for each unit of age that it is kept. The lowest
+//! rank is evicted. Without evidence rank falls with age, which is LRU.
+//!
+//! | Classes | Blocks | Told apart by |
+//! |---|---|---|
+//! | 1 | partial | |
+//! | 3 | *shared*: last used by another conversation | how often they have been used |
+//! | 20 | *own*: all others | the conversation's pace, and how much the request added to it |
+
+use super::{Span, Stamp};
+
+const BINS: usize = 12;
+const RELEASES_PER_REFRESH: u64 = 64;
+/// What a refresh leaves of the counts, so that they follow a workload that changes.
+const DECAY: f64 = 0.98;
+/// The hits that each class is granted before any is seen, spread over all ages.
+const PRIOR_HITS: f64 = 0.5;
+
+/// A request continues an earlier one if it knows this much of that one's prompt.
+const CONTINUED_SHARE: f64 = 0.9;
+/// Keeps the pace, a geometric mean, from sticking at zero.
+const MIN_GAP: f64 = 1.0 / 64.0;
+
+// Where the classes part.
+const USES: [u32; 2] = [2, 8];
+const PACES: [f32; 3] = [1.0, 2.0, 4.0];
+const NEW_TOKENS: [usize; 3] = [1024, 4096, 16384];
+
+const SIZES: usize = NEW_TOKENS.len() + 1;
+const FIRST_SHARED: usize = (PACES.len() + 2) * SIZES;
+const PARTIAL: usize = FIRST_SHARED + USES.len() + 1;
+
+/// What the policy notes when a sequence is opened, for when it is released.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Visit {
+    /// The release whose conversation it continues.
+    continued: Option<u64>,
+    pace: Option<f32>,
+    prompt_blocks: u32,
+    own_class: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Class {
+    /// By the bin of the age at which they came.
+    hits: [f64; BINS],
+    released: f64,
+    ranks: [f64; BINS],
+}
+
+#[derive(Debug)]
+pub(super) struct Adaptive {
+    classes: [Class; PARTIAL + 1],
+    /// The age at which each bin begins, and the last one ends. Each is half an octave wide.
+    edges: [f64; BINS + 1],
+    pool_blocks: f64,
+    tokens_per_block: usize,
+}
+
+impl Adaptive {
+    pub fn new(pool_blocks: usize, tokens_per_block: usize) -> Self {
+        let edges = std::array::from_fn(|bin| ((bin as f64 / 2.0).exp2() - 1.0) / 4.0);
+        let mut class = Class::default();
+        class.refresh(&edges);
+        Self { classes: [class; _], edges, pool_blocks: pool_blocks as f64, tokens_per_block }
+    }
+
+    /// The rank of a block that was released so many allocations ago.
+    pub fn rank(&self, class: u8, elapsed: u64) -> f64 {
+        self.bin(elapsed).map_or(0.0, |bin| self.classes[usize::from(class)].ranks[bin])
+    }
+
+    /// Counts a hit on each known block, and works out which conversation the prompt continues.
+    pub fn visit(&mut self, prompt_tokens: usize, known: &[Span], clock: u64) -> Visit {
+        for (stamp, blocks) in known.iter().filter_map(|span| Some((span.stamp?, span.blocks))) {
+            if let Some(bin) = self.bin(clock - stamp.clock) {
+                let hits = &mut self.classes[usize::from(stamp.class)].hits;
+                hits[bin] += f64::from(stamp.weight) * blocks as f64;
+            }
+        }
+        let whole = || known.iter().filter(|span| !span.is_partial);
+        let whole_blocks: usize = whole().map(|span| span.blocks).sum();
+        let continued = (whole().next_back().and_then(|deepest| deepest.stamp))
+            .filter(|it| whole_blocks as f64 >= CONTINUED_SHARE * f64::from(it.prompt_blocks));
+        let pace = continued.map(|stamp| {
+            let gap = ((clock - stamp.clock) as f64 / self.pool_blocks + MIN_GAP) as f32;
+            stamp.pace.map_or(gap, |pace| (pace * gap).sqrt())
+        });
+
+        let known_blocks: usize = known.iter().map(|span| span.blocks).sum();
+        let new_blocks = prompt_tokens.div_ceil(self.tokens_per_block) - known_blocks;
+        let size = level(&NEW_TOKENS, new_blocks * self.tokens_per_block);
+        Visit {
+            continued: continued.map(|stamp| stamp.release),
+            pace,
+            prompt_blocks: (prompt_tokens / self.tokens_per_block) as u32,
+            own_class: pace.map_or(0, |pace| 1 + level(&PACES, pace)) * SIZES + size,
+        }
+    }
+
+    /// Completes the stamp of a release of so many blocks.
+    pub fn release(&mut self, visit: &Visit, blocks: usize, stamp: Stamp) -> Stamp {
+        if stamp.release.is_multiple_of(RELEASES_PER_REFRESH) {
+            self.classes.iter_mut().for_each(|class| class.refresh(&self.edges));
+        }
+        let Visit { pace, prompt_blocks, .. } = *visit;
+        Stamp { pace, prompt_blocks, weight: 1.0 / blocks as f32, ..stamp }
+    }
+
+    /// Puts a node into its class.
+    pub fn restamp(&mut self, visit: &Visit, release: Stamp, node: Span) -> Stamp {
+        let uses = node.stamp.map_or(0, |stamp| stamp.uses);
+        let class = match node.stamp {
+            _ if node.is_partial => PARTIAL,
+            Some(last) if Some(last.release) != visit.continued => {
+                FIRST_SHARED + level(&USES, uses)
+            }
+            _ => visit.own_class,
+        };
+        self.classes[class].released += f64::from(release.weight) * node.blocks as f64;
+        Stamp { class: class as u8, uses: uses.saturating_add(1), ..release }
+    }
+
+    /// `None` for an age past the last bin, at which nothing is expected any more.
+    fn bin(&self, elapsed: u64) -> Option<usize> {
+        Some(level(&self.edges[1..], elapsed as f64 / self.pool_blocks)).filter(|&bin| bin < BINS)
+    }
+}
+
+impl Class {
+    fn refresh(&mut self, edges: &[f64; BINS + 1]) {
+        let hits = &self.hits;
+        let smooth: [f64; BINS] = std::array::from_fn(|bin| {
+            (hits[bin.saturating_sub(1)] + 2.0 * hits[bin] + hits[(bin + 1).min(BINS - 1)]) / 4.0
+        });
+        // Keeping the class through a bin gains that bin's hits, and costs the room of all the
+        // blocks that are still waiting for theirs.
+        let mut waiting = self.released.max(smooth.iter().sum()) + 1.0;
+        let bins: [(f64, f64); BINS] = std::array::from_fn(|bin| {
+            let gain = smooth[bin] + PRIOR_HITS / BINS as f64;
+            let cost = (waiting - gain / 2.0) * (edges[bin + 1] - edges[bin]);
+            waiting -= gain;
+            (gain, cost)
+        });
+        // A block is worth the best that any plan to keep it to some later age gives.
+        for (bin, rank) in self.ranks.iter_mut().enumerate() {
+            let (mut gains, mut costs) = (0.0, 0.0);
+            *rank = bins[bin..].iter().fold(0.0, |best, (gain, cost)| {
+                (gains, costs) = (gains + gain, costs + cost);
+                f64::max(best, gains / costs)
+            });
+        }
+        self.hits.iter_mut().for_each(|hits| *hits *= DECAY);
+        self.released *= DECAY;
+    }
+}
+
+/// The number of borders that `value` has reached.
+fn level<T: PartialOrd>(borders: &[T], value: T) -> usize {
+    borders.iter().filter(|&border| *border <= value).count()
+}

@@ -1,0 +1,154 @@
+//! What has been evicted, remembered without its tokens.
+//!
+//! A *ghost* is a run of evicted blocks: its stamp, and a 32-bit fingerprint of each block with all
+//! that comes before it. Ghosts tell the policy what it should have kept, and tell users why a
+//! prompt missed. They never serve a hit, so a collision changes no answer.
+//!
+//! A fingerprint names a whole prefix, so ghosts need no place in the tree. Each is found by its
+//! first block, and a walk goes from the end of a match through one ghost after another.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Stamp;
+use crate::Token;
+
+/// Ghosts are forgotten, oldest first, beyond this many times the pool's blocks.
+const POOLS: usize = 8;
+
+pub(crate) type Fingerprint = u32;
+
+/// The fingerprint of each block of `tokens`, which follow the block that has `before`.
+pub(crate) fn fingerprints(
+    mut before: Fingerprint,
+    tokens: &[Token],
+    tokens_per_block: usize,
+) -> impl Iterator<Item = Fingerprint> {
+    const KEYS: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93];
+    let fold = |left: u64, right: u64| {
+        let product = u128::from(left ^ KEYS[0]) * u128::from(right ^ KEYS[1]);
+        product as u64 ^ (product >> 64) as u64
+    };
+    let pair = |low: Token, high: Token| u64::from(high) << 32 | u64::from(low);
+    // Only the last step of a block waits for the block before it.
+    tokens.chunks(tokens_per_block).map(move |block| {
+        let (quads, rest) = block.as_chunks();
+        let mut state = block.len() as u64;
+        for &[first, second, third, fourth] in quads {
+            state = fold(state ^ pair(first, second), pair(third, fourth));
+        }
+        state = rest.iter().fold(state, |state, &token| fold(state, token.into()));
+        before = fold(state, before.into()) as Fingerprint;
+        before
+    })
+}
+
+#[derive(Debug)]
+struct Ghost {
+    /// Last block first, since a ghost both grows and shrinks at its front. It is never empty.
+    blocks: Vec<Fingerprint>,
+    /// The block before its first, as of its eviction.
+    before: Fingerprint,
+    stamp: Stamp,
+}
+
+#[derive(Debug)]
+pub(crate) struct Ghosts {
+    /// In the order of eviction.
+    ghosts: BTreeMap<u64, Ghost>,
+    by_first_block: HashMap<Fingerprint, u64>,
+    evictions: u64,
+    blocks: usize,
+    max_blocks: usize,
+}
+
+impl Ghosts {
+    pub fn new(pool_blocks: usize) -> Self {
+        Self {
+            ghosts: BTreeMap::new(),
+            by_first_block: HashMap::new(),
+            evictions: 0,
+            blocks: 0,
+            max_blocks: POOLS * pool_blocks,
+        }
+    }
+
+    /// Remembers evicted blocks, which followed the block `before`.
+    pub fn add(&mut self, before: Fingerprint, blocks: &[Fingerprint], stamp: Stamp) {
+        // A run that erodes block by block makes one ghost, not one for each block.
+        let erodes = self
+            .ghosts
+            .get(&self.evictions)
+            .is_some_and(|newest| Some(&newest.before) == blocks.last() && newest.stamp == stamp);
+        let mut reversed = if erodes { self.remove(self.evictions).blocks } else { Vec::new() };
+        reversed.extend(blocks.iter().rev());
+        self.evictions += 1;
+        self.insert(self.evictions, Ghost { blocks: reversed, before, stamp });
+        while self.blocks > self.max_blocks {
+            self.remove(*self.ghosts.keys().next().expect("the blocks are in ghosts"));
+        }
+    }
+
+    pub fn starts_with(&self, block: Fingerprint) -> bool {
+        self.by_first_block.contains_key(&block)
+    }
+
+    /// Follows blocks through ghosts for as long as they are known. Gives the stamp of each run.
+    pub fn walk(
+        &self,
+        blocks: impl Iterator<Item = Fingerprint>,
+    ) -> impl Iterator<Item = (usize, Stamp)> {
+        let mut blocks = blocks.peekable();
+        std::iter::from_fn(move || {
+            let ghost = &self.ghosts[self.by_first_block.get(blocks.peek()?)?];
+            let known = ghost.blocks.iter().rev().take_while(|it| blocks.next_if_eq(it).is_some());
+            Some((known.count(), ghost.stamp))
+        })
+    }
+
+    /// Forgets the first run of `blocks`, which are cached again. Returns its length and stamp.
+    pub fn revive(&mut self, blocks: &[Fingerprint]) -> Option<(usize, Stamp)> {
+        let (count, stamp) = self.walk(blocks.iter().copied()).next()?;
+        let eviction = self.by_first_block[&blocks[0]];
+        let mut rest = self.remove(eviction);
+        rest.blocks.truncate(rest.blocks.len() - count);
+        if !rest.blocks.is_empty() {
+            rest.before = blocks[count - 1];
+            rest.blocks.shrink_to(2 * rest.blocks.len());
+            self.insert(eviction, rest);
+        }
+        Some((count, stamp))
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::new(self.max_blocks / POOLS);
+    }
+
+    /// Panics unless each ghost can be found, and they are within their bound.
+    pub fn check(&self) {
+        let firsts = self.ghosts.values().map(|ghost| self.by_first_block[&first_block(ghost)]);
+        assert!(firsts.eq(self.ghosts.keys().copied()));
+        assert_eq!(self.by_first_block.len(), self.ghosts.len());
+        assert_eq!(self.blocks, self.ghosts.values().map(|ghost| ghost.blocks.len()).sum());
+        assert!(self.blocks <= self.max_blocks);
+    }
+
+    fn insert(&mut self, eviction: u64, ghost: Ghost) {
+        if let Some(&collision) = self.by_first_block.get(&first_block(&ghost)) {
+            self.remove(collision);
+        }
+        self.blocks += ghost.blocks.len();
+        self.by_first_block.insert(first_block(&ghost), eviction);
+        self.ghosts.insert(eviction, ghost);
+    }
+
+    fn remove(&mut self, eviction: u64) -> Ghost {
+        let ghost = self.ghosts.remove(&eviction).expect("the ghost is remembered");
+        self.blocks -= ghost.blocks.len();
+        self.by_first_block.remove(&first_block(&ghost));
+        ghost
+    }
+}
+
+fn first_block(ghost: &Ghost) -> Fingerprint {
+    ghost.blocks[ghost.blocks.len() - 1]
+}

@@ -1,0 +1,154 @@
+//! Priorities: what a sequence asks for, and what a node has been asked.
+//!
+//! A *claim* holds while its sequence holds the block, and then for its duration. A block's priority
+//! is its highest claim that holds, even if that is below the default, which applies without any.
+
+use std::ops::Range;
+
+use crate::Result;
+use crate::error::require;
+
+/// From 0 to 100. Lower is evicted first.
+pub type Priority = u8;
+
+/// The priority of a block that has no claim.
+pub const DEFAULT_PRIORITY: Priority = 35;
+
+const MAX_PRIORITY: Priority = 100;
+
+/// A request to keep a block at some priority.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Claim {
+    /// From 0 to 100.
+    pub priority: Priority,
+    /// How long it holds after its sequence lets go of the block. It may be infinite.
+    pub duration_s: f64,
+}
+
+/// A claim on the blocks whose first token lies in `start..end` of a prompt.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TokenRange {
+    /// The first position.
+    pub start: usize,
+    /// The position after the last. It may lie past the prompt.
+    pub end: usize,
+    /// What is asked for them.
+    pub claim: Claim,
+}
+
+/// The claims of one sequence. The default makes none.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Retention {
+    /// Ascending.
+    ranges: Vec<TokenRange>,
+    decode: Option<Claim>,
+}
+
+impl Retention {
+    /// Claims ranges of the prompt, given in any order, and the blocks that begin after it.
+    pub fn new(mut ranges: Vec<TokenRange>, decode: Option<Claim>) -> Result<Self> {
+        ranges.sort_by_key(|range| range.start);
+        let mut border = 0;
+        for &TokenRange { start, end, .. } in &ranges {
+            require!(start < end, "the range from {start} to {end} is empty or reversed");
+            require!(start >= border, "the range from {start} overlaps one that ends at {border}");
+            border = end;
+        }
+        for Claim { priority, duration_s } in ranges.iter().map(|it| it.claim).chain(decode) {
+            require!(priority <= MAX_PRIORITY, "priority must be 0 to 100, not {priority}");
+            let is_duration = duration_s >= 0.0;
+            require!(is_duration, "duration_s must be at least 0, not {duration_s}");
+        }
+        Ok(Self { ranges, decode })
+    }
+
+    /// Lays the claims out over the blocks of a sequence whose prompt has `prompt_tokens`.
+    pub(crate) fn schedule(&self, prompt_tokens: usize, tokens_per_block: usize) -> Schedule {
+        let border =
+            |position: usize| position.min(prompt_tokens).next_multiple_of(tokens_per_block);
+        let prompt = self.ranges.iter().map(|it| (border(it.start), border(it.end), it.claim));
+        let decode = self.decode.map(|claim| (border(prompt_tokens), usize::MAX, claim));
+        let spans = prompt.chain(decode).filter(|(start, end, _)| start < end);
+        Schedule(spans.map(|(start, end, claim)| TokenRange { start, end, claim }).collect())
+    }
+}
+
+/// A sequence's claims, as ascending ranges that start and end on block borders.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Schedule(Vec<TokenRange>);
+
+impl Schedule {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The claimed positions from `start` on, range by range, with their priority.
+    pub fn priorities(&self, start: usize) -> impl Iterator<Item = (Priority, Range<usize>)> {
+        let ranges = self.0.iter().filter(move |range| range.end > start);
+        ranges.map(move |range| (range.claim.priority, range.start.max(start)..range.end))
+    }
+
+    /// The claim on `position`, and the positions around it that have the same.
+    pub fn span(&self, position: usize) -> (Option<Claim>, Range<usize>) {
+        let next = self.0.partition_point(|range| range.end <= position);
+        match self.0.get(next) {
+            Some(range) if range.start <= position => (Some(range.claim), range.start..range.end),
+            after => {
+                let start = self.0[..next].last().map_or(0, |range| range.end);
+                (None, start..after.map_or(usize::MAX, |range| range.start))
+            }
+        }
+    }
+}
+
+/// All the claims on a node that have one priority.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Level {
+    priority: Priority,
+    holders: u32,
+    /// When the last of those that have been let go of ends.
+    until_s: f64,
+}
+
+/// The claims on a node, by ascending priority.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Claims(Vec<Level>);
+
+impl Claims {
+    /// Those of a node that one sequence has just made.
+    pub fn held(claim: Option<Claim>) -> Self {
+        let mut claims = Self::default();
+        claim.into_iter().for_each(|claim| claims.hold(claim));
+        claims
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.0.last().map_or(DEFAULT_PRIORITY, |level| level.priority)
+    }
+
+    /// When the priority will change unless something else happens first.
+    pub fn deadline_s(&self) -> Option<f64> {
+        let top = self.0.last().filter(|level| level.holders == 0 && level.until_s.is_finite());
+        top.map(|level| level.until_s)
+    }
+
+    pub fn hold(&mut self, Claim { priority, .. }: Claim) {
+        match self.0.binary_search_by_key(&priority, |level| level.priority) {
+            Ok(index) => self.0[index].holders += 1,
+            Err(index) => self.0.insert(index, Level { priority, holders: 1, until_s: f64::MIN }),
+        }
+    }
+
+    /// Starts a held claim's duration, unless the claim has been replaced meanwhile.
+    pub fn let_go(&mut self, claim: Claim, now_s: f64) {
+        let is_held = |level: &&mut Level| level.priority == claim.priority && level.holders > 0;
+        if let Some(level) = self.0.iter_mut().find(is_held) {
+            level.holders -= 1;
+            level.until_s = level.until_s.max(now_s + claim.duration_s);
+        }
+    }
+
+    pub fn expire(&mut self, now_s: f64) {
+        self.0.retain(|level| level.holders > 0 || level.until_s > now_s);
+    }
+}

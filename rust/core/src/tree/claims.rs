@@ -1,0 +1,96 @@
+//! Claims on the nodes of a path, and their expiry.
+//!
+//! A path is split wherever a sequence's claim changes, so a node has one priority. A node whose
+//! highest claim is running out has one timer, and time passing touches only the timers that are due.
+
+use super::{NodeId, Tree};
+use crate::retention::{Claim, Claims, Schedule};
+
+/// A deadline, as an integer that sorts like it, and the node to look at then.
+pub(super) type Timer = (i64, NodeId);
+
+pub(super) fn timer(id: NodeId, claims: &Claims) -> Option<Timer> {
+    let bits = claims.deadline_s()?.to_bits() as i64;
+    Some((if bits < 0 { bits ^ i64::MAX } else { bits }, id))
+}
+
+impl Tree {
+    /// Sets the time, and ends the claims that have run out.
+    pub fn set_time(&mut self, now_s: f64) {
+        self.now_s = now_s;
+        while let Some(&(_, id)) = self.timers.first()
+            && self[id].claims.deadline_s() <= Some(self.now_s)
+        {
+            self.edit_claims(id, |_| ());
+        }
+    }
+
+    /// Makes a sequence's claims on the path to `id`, from position `start` on.
+    pub(super) fn hold_claims(&mut self, id: NodeId, start: usize, schedule: &Schedule) {
+        if !schedule.is_empty() {
+            self.edit_path(id, start, schedule, |claims, claim| {
+                claim.into_iter().for_each(|claim| claims.hold(claim));
+            });
+        }
+    }
+
+    /// Starts the durations of those claims.
+    pub(super) fn let_go_of_claims(&mut self, id: NodeId, schedule: &Schedule) {
+        let now_s = self.now_s;
+        if !schedule.is_empty() {
+            self.edit_path(id, 0, schedule, |claims, claim| {
+                claim.into_iter().for_each(|claim| claims.let_go(claim, now_s));
+            });
+        }
+    }
+
+    /// Puts the schedule's claims, which nobody holds, in place of all on the path to `id`.
+    pub fn replace_claims(&mut self, id: NodeId, schedule: &Schedule) {
+        let now_s = self.now_s;
+        self.edit_path(id, 0, schedule, |claims, claim| {
+            *claims = Claims::held(claim);
+            claim.into_iter().for_each(|claim| claims.let_go(claim, now_s));
+        });
+    }
+
+    /// Edits each node that ends after `start`, having split it so that one claim covers it.
+    fn edit_path(
+        &mut self,
+        mut id: NodeId,
+        start: usize,
+        schedule: &Schedule,
+        edit: impl Fn(&mut Claims, Option<Claim>),
+    ) {
+        while self[id].end() > start {
+            let (claim, span) = schedule.span(self[id].end() - 1);
+            let others = span.start.max(start).saturating_sub(self[id].start);
+            let above = self.border(id, others / self.tokens_per_block);
+            self.edit_claims(id, |claims| edit(claims, claim));
+            id = above;
+        }
+    }
+
+    /// Changes a node's claims, and all that follows from them.
+    fn edit_claims(&mut self, id: NodeId, edit: impl FnOnce(&mut Claims)) {
+        let node = &mut self.nodes[id];
+        let before = node.claims.priority();
+        if let Some(timer) = timer(id, &node.claims) {
+            self.timers.remove(&timer);
+        }
+        if node.is_evictable() {
+            self.leaves.remove(id, node);
+        }
+        edit(&mut node.claims);
+        node.claims.expire(self.now_s);
+        self.timers.extend(timer(id, &node.claims));
+        if node.is_evictable() {
+            self.leaves.insert(id, node);
+        }
+        if node.claims.priority() != before {
+            for group in &node.groups {
+                self.pool.label(&group.blocks, node.claims.priority());
+            }
+            self.announce_updated(id);
+        }
+    }
+}

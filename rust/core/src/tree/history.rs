@@ -1,0 +1,78 @@
+//! What the tree tells the eviction policy: the past of a prompt that opens, and each release.
+
+use super::{Found, NodeId, Tree};
+use crate::Token;
+use crate::eviction::{Fingerprint, Span, Visit, fingerprints};
+
+impl Tree {
+    /// Shows the policy a prompt, and how far it is cached.
+    pub fn visit(&mut self, found: Found, tokens: &[Token]) -> Visit {
+        let known = self.policy.learns().then(|| self.known_spans(found, tokens));
+        self.policy.visit(tokens.len(), &known.unwrap_or_default())
+    }
+
+    /// Stamps every node on the path to `id`, which is pinned.
+    pub fn stamp_path(&mut self, id: NodeId, visit: &Visit) {
+        if !self[id].public {
+            return;
+        }
+        let tokens_per_block = self.tokens_per_block;
+        let release = self.policy.release(visit, self[id].end().div_ceil(tokens_per_block));
+        let mut node = &mut self.nodes[id];
+        while let Some(parent) = node.parent {
+            node.stamp = Some(self.policy.restamp(visit, release, node.span(tokens_per_block)));
+            node = &mut self.nodes[parent];
+        }
+    }
+
+    /// Whether the block in which a match ends, or the start of that block, has been evicted.
+    pub fn was_evicted(&self, before: Fingerprint, tokens: &[Token], matched: usize) -> bool {
+        let start = matched - matched % self.tokens_per_block;
+        let mut ends = matched + 1..=tokens.len().min(start + self.tokens_per_block);
+        ends.any(|end| {
+            let mut block = fingerprints(before, &tokens[start..end], self.tokens_per_block);
+            block.any(|block| self.ghosts.starts_with(block))
+        })
+    }
+
+    /// The fingerprint of the last whole block of a match, or else that of its scope.
+    pub fn fingerprint_at(&self, found: Found) -> Fingerprint {
+        let node = &self[found.node];
+        let whole = &node.fingerprints[..(found.end - node.start) / self.tokens_per_block];
+        let last = whole.last().or_else(|| self[node.parent?].fingerprints.last());
+        last.copied().unwrap_or_else(|| node.scope.fingerprint())
+    }
+
+    /// The prompt's blocks that are cached, and after them those that are ghosts.
+    fn known_spans(&self, found: Found, tokens: &[Token]) -> Vec<Span> {
+        let tokens_per_block = self.tokens_per_block;
+        let border = found.end - found.end % tokens_per_block;
+        let rest = &tokens[border..];
+        let ghosts =
+            self.ghosts.walk(fingerprints(self.fingerprint_at(found), rest, tokens_per_block));
+        let mut left = rest.len();
+        let ghosts: Vec<_> = (ghosts.map(|(blocks, stamp)| {
+            let is_partial = left < tokens_per_block;
+            left = left.saturating_sub(blocks * tokens_per_block);
+            Span { blocks, is_partial, stamp: Some(stamp) }
+        }))
+        .collect();
+
+        // A partial block counts if all of it matches.
+        let end = if ghosts.is_empty() && found.end == self[found.node].end() {
+            found.end
+        } else {
+            border
+        };
+        let nodes = self.path(found.node).map(|id| &self[id]).filter(|node| node.start < end);
+        let mut spans: Vec<_> = (nodes.filter(|node| node.parent.is_some()))
+            .map(|node| Span {
+                blocks: (node.end().min(end) - node.start).div_ceil(tokens_per_block),
+                ..node.span(tokens_per_block)
+            })
+            .collect();
+        spans.reverse();
+        spans.extend(ghosts);
+        spans
+    }
+}
