@@ -222,6 +222,7 @@ class Engine:
 
     async def _run(self) -> None:
         try:
+            self._worker.take_cores()
             await self._loop.run()
         finally:
             self._worker.close()

@@ -1,6 +1,7 @@
 """The one thread that runs the model, and waiting that a cancellation cannot cut short."""
 
 import asyncio
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -8,6 +9,8 @@ from typing import TypeVar
 import anyio
 
 T = TypeVar("T")
+
+_OMP_PAUSE_SOFT = 1
 
 
 async def join(future: "asyncio.Future[T]") -> T:
@@ -37,6 +40,15 @@ class Worker:
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="kvgrove")
+
+    def take_cores(self) -> None:
+        """End the calling thread's OpenMP pool, which comes back if that thread needs it again.
+
+        Once its pools have more threads than there are cores, even idle ones, GNU OpenMP sleeps
+        between operations instead of spinning, and every operation of a step pays for the waking.
+        """
+        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
 
     async def run(self, function: Callable[[], T]) -> T:
         """Return what `function` returns. Even when cancelled, it waits for the function to end."""

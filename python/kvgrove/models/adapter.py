@@ -10,6 +10,7 @@ from kvgrove.cache.step import Step
 from kvgrove.errors import ModelError
 from kvgrove.models.attention import PAGED, forward_packed, select_attention
 from kvgrove.models.limits import context_limits
+from kvgrove.models.packing import PackedLinears
 from kvgrove.models.survey import survey
 from kvgrove.models.weights import replace_weights
 
@@ -39,6 +40,8 @@ class TransformersModel:
         self.context_limit_reason = limit.reason if limit else "the model sets no limit"
         """What `max_context` is, as a phrase such as "the model's context length"."""
 
+        self._packed = PackedLinears(module)
+
     def __call__(self, step: Step, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
         layer_indices = itertools.count()
@@ -66,7 +69,10 @@ class TransformersModel:
         Names are those of the checkpoint's files or of the `state_dict`. The tensors may have any
         floating-point dtype and be on any device.
         """
-        replace_weights(self.module, named_tensors)
+        try:
+            replace_weights(self.module, named_tensors)
+        finally:
+            self._packed.refresh()
 
 
 def _eos_token_ids(module: "PreTrainedModel") -> tuple[int, ...]:

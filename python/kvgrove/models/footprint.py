@@ -4,15 +4,13 @@ The model is built on the meta device, where its weights have shapes and no byte
 surveyed like one that was loaded.
 """
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from kvgrove.kernels.interface import DTYPES
 from kvgrove.models.attention import PAGED, STOCK, select_attention
-from kvgrove.models.limits import refuse_by_config
-from kvgrove.models.loading import _locate, _reading, _refusing
+from kvgrove.models.loading import locate, read_config, refusing
 from kvgrove.models.survey import survey
 
 
@@ -25,19 +23,14 @@ class Footprint(NamedTuple):
 
 def read_footprint(source: str, dtype: str | None = None) -> Footprint:
     """Read the config of a name or a folder. `dtype` defaults to its own, or else to bfloat16."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    name = _locate(source)
-    is_folder = Path(name).is_dir()
-    with _reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
-        if is_folder and not Path(name, "config.json").is_file():
-            raise FileNotFoundError("the folder has no config.json")
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    name = locate(source)
+    config = read_config(name)
     own = config.dtype if config.dtype in DTYPES else torch.bfloat16
     dtype = dtype or str(own).removeprefix("torch.")
 
-    with _refusing(name):
-        refuse_by_config(config)
+    with refusing(name):
         with torch.device("meta"):
             # Experts run on the meta device only in bfloat16.
             module = AutoModelForCausalLM.from_config(

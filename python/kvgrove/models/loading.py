@@ -26,7 +26,7 @@ from kvgrove.models.selfcheck import check_against_stock
 from kvgrove.models.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -56,13 +56,13 @@ def load(
         device = choose_device(source.device if device is None else device)
         dtype = choose_dtype(main_dtype(source) if dtype is None else dtype, device)
         text = load_tokenizer(tokenizer)
-        with _refusing(name):
+        with refusing(name):
             refuse_by_config(source.config)
         module = source
     elif isinstance(source, str | os.PathLike):
         device = choose_device(device)
         dtype = choose_dtype(dtype, device)
-        name = _locate(source)
+        name = locate(source)
         module = _read_module(name, dtype)
         if tokenizer is None and _has_tokenizer(name):
             tokenizer = name
@@ -72,7 +72,7 @@ def load(
             f"a model must be a name, a folder or a transformers model, not {type(source).__name__}"
         )
 
-    with _refusing(name):
+    with refusing(name):
         if not module.can_generate():
             raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
         model = TransformersModel(replicate(module, device, dtype), name)
@@ -80,7 +80,7 @@ def load(
     return model, text
 
 
-def _locate(source: "str | os.PathLike[str]") -> str:
+def locate(source: "str | os.PathLike[str]") -> str:
     """Return a hub name or an existing folder. What can only be a path is never sent to the hub."""
     name = os.fspath(source)
     if not name:
@@ -94,18 +94,26 @@ def _locate(source: "str | os.PathLike[str]") -> str:
     return name
 
 
-def _read_module(name: str, dtype: torch.dtype) -> "PreTrainedModel":
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+def read_config(name: str) -> "PreTrainedConfig":
+    """Return the config of a hub name or a folder, unless it shows that the model cannot run."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
     is_folder = Path(name).is_dir()
     with _reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
         if is_folder and not Path(name, "config.json").is_file():
             raise FileNotFoundError("the folder has no config.json")
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    with _refusing(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with refusing(name):
         refuse_by_config(config)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
+    return config
+
+
+def _read_module(name: str, dtype: torch.dtype) -> "PreTrainedModel":
+    from transformers import AutoModelForCausalLM
+
+    read_config(name)
     with _reading(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
@@ -155,7 +163,7 @@ def load_tokenizer(source: object) -> Tokenizer | None:
         raise ArgumentTypeError(
             f"tokenizer must be a name, a folder or a transformers tokenizer, not {found}"
         )
-    name = _locate(source)
+    name = locate(source)
     with _reading(f"the tokenizer of {name}"):
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Without its files, transformers builds a tokenizer that knows only special tokens.
@@ -174,7 +182,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _refusing(name: str) -> Iterator[None]:
+def refusing(name: str) -> Iterator[None]:
     """Name the model in a refusal, and take a failure of its code as one."""
     try:
         yield
