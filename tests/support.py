@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import torch
 
@@ -19,7 +20,7 @@ def random_tokens(count, seed, vocab_size=256):
     ).tolist()
 
 
-def small_cache(blocks, tokens_per_block, device="meta", **config):
+def small_cache(blocks, tokens_per_block, device="meta", clock=time.monotonic, **config):
     """A cache of one layer that takes 32 bytes for a token."""
     settings = {"max_tokens": blocks * tokens_per_block, "eviction": "lru"} | config
     return kg.KVCacheManager(
@@ -27,6 +28,7 @@ def small_cache(blocks, tokens_per_block, device="meta", **config):
         kg.CacheConfig(tokens_per_block=tokens_per_block, **settings),
         device=device,
         dtype=torch.float16,
+        clock=clock,
     )
 
 
@@ -50,6 +52,17 @@ def hit(cache, tokens, **options):
 def kept(cache, tokens, **options):
     """Return how many of these tokens are cached."""
     return cache.match([*tokens, 9999], **options).tokens
+
+
+def keep(*ranges, **decode):
+    return kg.Retention(ranges=[kg.TokenRange(*it) for it in ranges], **decode)
+
+
+class Clock:
+    now_s = 0.0
+
+    def __call__(self):
+        return self.now_s
 
 
 def greedy(max_tokens, **options):

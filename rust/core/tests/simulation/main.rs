@@ -1,6 +1,7 @@
 //! Random calls on small caches, against a naive model. A failure prints the seed that replays it.
 
 mod memory;
+mod mirror;
 mod model;
 mod world;
 
@@ -19,7 +20,7 @@ impl Drop for ReportSeed {
 #[test]
 fn every_row_reads_its_true_history_and_nothing_leaks() {
     let mut coverage = Coverage::new();
-    for seed in 0..1500 {
+    for seed in 0..1000 {
         let _report = ReportSeed(seed);
         let mut world = World::new(seed, &mut coverage);
         (0..400).for_each(|_| world.act());

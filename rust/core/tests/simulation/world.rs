@@ -3,15 +3,20 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use kvgrove_core::{Cache, Config, Error, LayerKind, Next, Prompt, StepId, Token};
+use kvgrove_core::{
+    Cache, Claim, Config, DEFAULT_PRIORITY, Error, Eviction, LayerKind, Next, Prompt, Retention,
+    StepId, SubscriberId, Token, TokenRange,
+};
 
 use crate::memory::Memory;
+use crate::mirror::Mirror;
 use crate::model::{Beam, Prefixes, Sequence};
 
 /// How often each case worth reaching was reached.
 pub type Coverage = BTreeMap<&'static str, usize>;
 
 const AMPLE_BLOCKS: usize = 2500;
+const MAX_DURATION_S: f64 = 50.0;
 
 /// One sequence of an open step.
 struct Part {
@@ -31,6 +36,8 @@ pub struct World<'a> {
     published: Prefixes,
     computed: Prefixes,
     weights: u32,
+    now_s: f64,
+    subscriber: Option<(SubscriberId, Mirror)>,
     coverage: &'a mut Coverage,
 }
 
@@ -42,6 +49,7 @@ impl<'a> World<'a> {
         let mut config = Config::new(blocks, tokens_per_block);
         config.groups = vec![LayerKind::Full; rng.usize(1..=2)];
         (config.reuse, config.partial_reuse) = (rng.u8(..6) > 0, rng.u8(..4) > 0);
+        config.eviction = if rng.bool() { Eviction::Adaptive } else { Eviction::Lru };
         Self {
             rng,
             cache: Cache::new(config.clone()).unwrap(),
@@ -52,6 +60,8 @@ impl<'a> World<'a> {
             published: Prefixes::default(),
             computed: Prefixes::default(),
             weights: 0,
+            now_s: 0.0,
+            subscriber: None,
             coverage,
         }
     }
@@ -60,7 +70,7 @@ impl<'a> World<'a> {
     pub fn act(&mut self) {
         self.rng.shuffle(&mut self.idle);
         self.rng.shuffle(&mut self.steps);
-        match self.rng.u8(..100) {
+        match self.rng.u8(..106) {
             0..12 if self.idle.len() < 5 => self.open(),
             0..22 => self.close(),
             22..50 => self.prepare(),
@@ -68,10 +78,15 @@ impl<'a> World<'a> {
             76..81 => self.abort(),
             81..83 => self.close_in_step(),
             83..99 => self.edit(),
+            99..104 => self.steer(),
+            104 => self.resubscribe(),
             _ if self.rng.bool() => self.reset(),
             _ => {}
         }
+        self.now_s += 1.0;
+        self.cache.set_time(self.now_s).unwrap();
         self.cache.check_invariants();
+        self.check_mirror();
         for sequence in &self.idle {
             let actual = self.cache.sequence(sequence.id).unwrap();
             assert_eq!(actual.known_tokens(), sequence.beams[0].tokens.len());
@@ -88,6 +103,59 @@ impl<'a> World<'a> {
         assert_eq!(stats.live_blocks, 0);
         assert!(self.config.reuse || stats.cached_blocks == 0);
         assert_eq!(self.cache.decoder_state().bytes(), 0);
+        self.cache.set_time(self.now_s + MAX_DURATION_S).unwrap();
+        let mut priorities = (0..=stats.total_blocks as u32).map(|it| self.cache.priority(it));
+        assert!(priorities.all(|it| it == DEFAULT_PRIORITY), "no claim is held for ever");
+    }
+
+    fn resubscribe(&mut self) {
+        match self.subscriber.take() {
+            Some((id, _)) => self.cache.unsubscribe(id),
+            None => {
+                self.subscriber = Some((self.cache.subscribe(10_000).unwrap(), Mirror::default()))
+            }
+        }
+    }
+
+    fn check_mirror(&mut self) {
+        let Some((id, mirror)) = &mut self.subscriber else { return };
+        let (tokens_per_block, mut actual) = (self.config.tokens_per_block, Mirror::default());
+        while let Some(event) = self.cache.next_event(*id) {
+            mirror.apply(event, tokens_per_block);
+        }
+        let snapshot = self.cache.snapshot(*id).unwrap();
+        snapshot.into_iter().for_each(|event| actual.apply(event, tokens_per_block));
+        assert_eq!(*mirror, actual);
+    }
+
+    /// Replaces the claims on a prefix, or evicts it.
+    fn steer(&mut self) {
+        let (_, prefix) = self.prompt();
+        if self.rng.u8(..3) > 0 {
+            self.cache.retain(&prefix).unwrap();
+        } else if self.cache.evict(&prefix).unwrap() > 0 {
+            self.published = Prefixes::default();
+        }
+    }
+
+    /// A salt, and a prompt that has it, and half the time makes claims.
+    fn prompt(&mut self) -> (u8, Prompt) {
+        let (salt, tokens) = (self.rng.u8(..2), self.tokens(6 * self.config.tokens_per_block));
+        let border = self.rng.usize(1..=tokens.len());
+        let mut prompt = Prompt::new(tokens);
+        prompt.scope.salt = (salt > 0).then(Vec::new);
+        if self.rng.bool() {
+            let mut claim = || {
+                let (priority, duration_s) =
+                    (self.rng.u8(..4) * 30, self.rng.f64() * MAX_DURATION_S);
+                self.rng.bool().then_some(Claim { priority, duration_s })
+            };
+            let ranges = [(0, border), (border, usize::MAX)]
+                .map(|(start, end)| claim().map(|claim| TokenRange { start, end, claim }));
+            prompt.retention =
+                Retention::new(ranges.into_iter().flatten().collect(), claim()).unwrap();
+        }
+        (salt, prompt)
     }
 
     fn count(&mut self, event: &'static str, happened: bool) {
@@ -103,9 +171,8 @@ impl<'a> World<'a> {
     }
 
     fn open(&mut self) {
-        let (salt, tokens) = (self.rng.u8(..2), self.tokens(6 * self.config.tokens_per_block));
-        let mut prompt = Prompt::new(tokens.clone());
-        prompt.scope.salt = (salt > 0).then(Vec::new);
+        let (salt, mut prompt) = self.prompt();
+        let tokens = prompt.tokens.clone();
         prompt.max_reuse = self.rng.usize(..4 * tokens.len());
         let reusable = &tokens[..prompt.max_reuse.min(tokens.len() - 1)];
         let expected = self.cache.peek(&prompt).unwrap().tokens;
