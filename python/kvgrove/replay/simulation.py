@@ -1,28 +1,40 @@
-"""The replay itself: each prompt is opened, computed in one step and closed, in a real cache."""
+"""The replay itself: each prompt is opened, computed in one step and closed, in the real core.
 
+These are the books that a `KVCacheManager` keeps on the "meta" device. They are driven directly,
+because importing torch for the manager would take longer than most replays do.
+"""
+
+import time
+import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 
-from kvgrove.cache.manager import KVCacheManager
-from kvgrove.config import Attention, CacheConfig
+from kvgrove._native import Books
+from kvgrove.config import CacheConfig
 from kvgrove.replay.workload import Workload
-
-# The books are the same whatever a token stores.
-_LAYERS = [Attention(num_kv_heads=1, head_dim=1)]
 
 
 def replay_hits(workload: Workload, config: CacheConfig) -> Iterator[int]:
     """Yield each prompt's hit tokens. One that is larger than the pool changes nothing."""
+    tokens_per_block = config.tokens_per_block
     # A pool with room for every prompt apart evicts nothing, so a larger one need not be built.
-    room = workload.total_tokens + len(workload.prompts) * config.tokens_per_block
-    config = replace(config, max_tokens=min(config.max_tokens or room, room))
-    cache = KVCacheManager(_LAYERS, config, device="meta")
-    pool_tokens = cache.stats().total_blocks * config.tokens_per_block
+    room = workload.total_tokens + len(workload.prompts) * tokens_per_block
+    blocks = min(config.max_tokens or room, room) // tokens_per_block
+    books = Books(
+        blocks=blocks,
+        tokens_per_block=tokens_per_block,
+        reuse=config.reuse,
+        partial_reuse=config.partial_reuse,
+        eviction=config.eviction,
+        identity=b"",
+        clock=weakref.ref(time.monotonic),
+    )
     for prompt in workload.prompts:
-        if prompt.length > pool_tokens:
+        if prompt.length > blocks * tokens_per_block:
             yield 0
             continue
-        with cache.open(workload.tokens(prompt), salt=prompt.salt) as sequence:
-            hit_tokens = sequence.cached_tokens
-            cache.prepare([sequence]).commit()
-        yield hit_tokens
+        scope = prompt.salt.encode(errors="surrogatepass"), None
+        sequence = books.open(workload.tokens(prompt), scope, None, None)
+        step, _ = books.prepare([sequence], None)
+        step.commit(None, None)
+        sequence.close()
+        yield sequence.cached_tokens
