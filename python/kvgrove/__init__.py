@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from kvgrove.errors import ModelError as ModelError
     from kvgrove.errors import ModelLoadError as ModelLoadError
     from kvgrove.errors import QueueFullError as QueueFullError
+    from kvgrove.errors import RequestCancelledError as RequestCancelledError
     from kvgrove.errors import RequestTooLargeError as RequestTooLargeError
     from kvgrove.errors import ResourceError as ResourceError
     from kvgrove.errors import SequenceBusyError as SequenceBusyError
@@ -89,6 +90,7 @@ else:
             "ModelError",
             "ModelLoadError",
             "QueueFullError",
+            "RequestCancelledError",
             "RequestTooLargeError",
             "ResourceError",
             "SequenceBusyError",

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 
@@ -78,7 +78,10 @@ def integers(name: str, values: object, high: int = MAX_TOKEN) -> tuple[int, ...
     """One integer from 0 to `high`, or any collection of them, ascending and without repeats."""
     plain = values.tolist() if hasattr(values, "tolist") else values
     items = plain if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
-    return tuple(sorted({integer(f"each of {name}", item, 0, high) for item in items}))
+    found: list[Any] = list(items)
+    if set(map(type, found)) != {int} or min(found) < 0 or max(found) > high:
+        found = [integer(f"each of {name}", item, 0, high) for item in found]
+    return tuple(sorted(set(found)))
 
 
 def byte_size(name: str, value: object) -> int:

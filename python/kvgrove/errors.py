@@ -38,7 +38,11 @@ class QueueFullError(KVGroveError):
 
 
 class EngineClosedError(KVGroveError):
-    """The engine is not running: it is outside its `async with`."""
+    """The engine is not running: it is outside its `async with`, or belongs to another loop."""
+
+
+class RequestCancelledError(KVGroveError):
+    """The request was cancelled, or its stream was left, before it ended."""
 
 
 class ModelLoadError(KVGroveError):

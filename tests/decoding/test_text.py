@@ -1,6 +1,7 @@
 """Streamed text and stop strings, with a model that recites a script through real tokenizers."""
 
 import asyncio
+import dataclasses
 import pickle
 import random
 
@@ -127,3 +128,18 @@ async def test_long_text_is_tokenised_like_short_text(tokenizer):
         texts = [TEXT, TEXT * 150]
         results = await asyncio.gather(*(engine.generate(text, greedy(1)) for text in texts))
     assert [it.prompt_tokens for it in results] == [len(tokenizer.encode(it)) for it in texts]
+
+
+@pytest.mark.parametrize(("stop", "expected"), [((), " forest 🌲"), (" forest", "")])
+async def test_text_continues_a_text_prompt_with_its_space(tokenizer, stop, expected):
+    prompt, whole = tokenizer.encode("The word 森林"), tokenizer.encode("The word 森林 forest 🌲")
+    model, cache = Reciter(whole[1:]), kg.CacheConfig(max_tokens=64)
+    async with kg.Engine(model, tokenizer=tokenizer, cache=cache, device="meta") as engine:
+        result = await engine.generate("The word 森林", greedy(len(whole) - len(prompt), stop=stop))
+    assert dataclasses.asdict(result)["outputs"][0]["text"] == expected
+
+
+async def test_a_long_run_of_special_tokens_loses_no_space(tokenizer):
+    script = tokenizer.encode("The word")
+    script[-1:-1] = [tokenizer.eos_token_id] * 30
+    assert (await recite(tokenizer, script))[1].text == "The word"

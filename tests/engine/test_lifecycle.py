@@ -94,7 +94,7 @@ async def test_leaving_a_stream_or_an_anyio_scope_frees_its_blocks(device):
         async with engine.stream(prompt(50), greedy(None)) as stream:
             await anext(stream)
         await until(lambda: engine.cache.stats().live_blocks == 0)
-        with pytest.raises(kg.SequenceClosedError, match="left before its end"):
+        with pytest.raises(kg.RequestCancelledError, match="left before its end"):
             await stream.result()
         with anyio.move_on_after(0.01) as scope:
             await answer(engine, prompt(50), None)
@@ -241,3 +241,36 @@ async def test_an_engine_is_entered_in_one_task_and_left_in_another_and_wraps_no
     with pytest.raises(KeyError):
         async with new_engine(Checksum(device)):
             raise KeyError
+
+
+@pytest.mark.parametrize(
+    ("tokens", "decoding"),
+    [
+        ([1, 99], greedy(2, prompt_logprobs=0)),
+        ([1], kg.BeamSearch(width=2, allowed=kg.TokenTrie([[1, 99]]))),
+    ],
+)
+async def test_without_a_vocab_size_a_token_outside_the_logits_fails_only_its_request(
+    device, tokens, decoding
+):
+    model = Checksum(device)
+    model.vocab_size = None
+    async with new_engine(model) as engine:
+        requests = engine.generate(tokens, decoding), answer(engine, prompt(9))
+        failure, mate = await asyncio.gather(*requests, return_exceptions=True)
+    assert isinstance(failure, kg.InvalidArgumentError)
+    assert "id 99, outside the vocabulary of 61" in str(failure)
+    assert mate == model.expected(prompt(9), 8)
+
+
+async def test_logits_that_pad_the_vocabulary_are_never_chosen(device):
+    model = Checksum(device)
+    model.vocab_size = 10
+    async with new_engine(model) as engine:
+        assert max(await answer(engine, [1], 50)) < 10
+
+
+async def test_another_event_loop_is_refused(device):
+    async with new_engine(Checksum(device)) as engine:
+        with pytest.raises(kg.EngineClosedError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, answer(engine, [1]))

@@ -130,3 +130,21 @@ def test_bad_managers():
         resources.register_resource_manager("Seats", Seats())
     with pytest.raises(kg.InvalidArgumentError, match="not an order"):
         resources.reorder_pipeline(["other"])
+
+
+async def test_a_manager_sees_token_counts_and_tells_preemption_from_the_end(device):
+    counts, freed = [], []
+
+    class Watcher(Seats):
+        def prepare_resources(self, batch):
+            counts.extend(batch.token_counts)
+
+        def free_resources(self, request):
+            freed.append(request.finished)
+
+    async with new_engine(
+        Checksum(device), 128, resources=kg.ResourceManager([Watcher()])
+    ) as engine:
+        await outcomes(engine, [[1] * 10, [2] * 10], 80)
+        assert sum(counts) == engine.stats().computed_tokens
+    assert freed == [False, True, True]

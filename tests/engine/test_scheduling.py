@@ -178,3 +178,61 @@ async def test_a_pinned_prefix_leaves_less_room_but_hangs_nothing(device, policy
             later = asyncio.create_task(checked(engine, model, prompt(200, 1), 3))
             await until(lambda: engine.stats().waiting)
         await later
+
+
+async def test_an_urgent_caller_gets_the_next_place_in_a_full_queue(device):
+    model, order = Checksum(device), []
+
+    async def request(index):
+        await checked(engine, model, prompt(5, index), 2, urgency=int(index == 9))
+        order.append(index)
+
+    async with new_engine(model, max_batch_size=1, max_waiting=1) as engine:
+        await asyncio.gather(*map(request, range(10)))
+    assert order == [0, 9, *range(1, 9)]
+
+
+async def test_an_urgent_request_does_not_wait_for_a_lesser_one_to_compute_their_prefix(device):
+    model, shared = Checksum(device), prompt(200, 0)
+    async with new_engine(model, max_step_tokens=32) as engine:
+        others = [asyncio.create_task(checked(engine, model, [*shared, 1], 1))]
+        await until(lambda: engine.stats().steps)
+        async with engine.paused():
+            others.append(
+                asyncio.create_task(checked(engine, model, prompt(2000, 1), 1, urgency=1))
+            )
+            urgent = asyncio.create_task(checked(engine, model, [*shared, 2], 1, urgency=2))
+            await until(lambda: engine.stats().waiting == 2)
+            steps = engine.stats().steps
+        await urgent
+        assert engine.stats().steps - steps <= 10
+        await asyncio.gather(*others)
+
+
+async def test_nobody_is_preempted_for_a_request_that_a_pin_keeps_out(device, monkeypatch):
+    monkeypatch.setattr("kvgrove.engine.loop._STALL_S", 0.05)
+    model = Checksum(device)
+    async with new_engine(model, 256) as engine:
+        with engine.cache.open([60] * 160, salt="pinned") as pinned:
+            advance(engine.cache, pinned)
+            small = asyncio.create_task(checked(engine, model, prompt(5, 0), 80))
+            await until(lambda: engine.stats().steps)
+            with pytest.raises(kg.CacheFullError):
+                await engine.generate(prompt(150, 1), urgency=1)
+            await small
+        assert engine.stats().preemptions == 0
+
+
+async def test_prompt_logprobs_cost_batch_mates_no_logits(device):
+    rows = []
+    model = Checksum(device, lambda step: rows.append(step.logit_rows.tolist()))
+    async with new_engine(model) as engine:
+        tokens, scoring = prompt(3, 1), greedy(1, prompt_logprobs=True)
+        _, result, _ = await asyncio.gather(
+            checked(engine, model, prompt(100, 0), 1),
+            engine.generate(tokens, scoring),
+            checked(engine, model, prompt(50, 2), 1),
+        )
+    assert rows == [[99, 100, 101, 102, 152]]
+    expected = [model.logits(tokens[:at]).log_softmax(-1)[tokens[at]].item() for at in (1, 2)]
+    assert result.prompt_logprobs[1:] == pytest.approx(expected, abs=1e-4)

@@ -22,6 +22,8 @@ def for_native(name: str, values: Integers) -> list[int] | NDArray[np.integer[An
     if isinstance(values, tuple | range):
         return list(values)
     if isinstance(values, torch.Tensor):
+        if values.layout != torch.strided:
+            raise ArgumentTypeError(f"{name} must be a dense tensor, not {values.layout}")
         if values.numel() and (values.is_floating_point() or values.is_meta):
             raise ArgumentTypeError(
                 f"{name} must be integers, not {values.dtype} on {values.device}"

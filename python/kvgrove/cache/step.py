@@ -32,7 +32,11 @@ class Step:
         self._handle = handle
         self._sequences = sequences
         self._pool = pool
-        self._all_logits = all_logits
+        self._more_logits: NDArray[np.int64] | None = None
+        """Tokens whose logits are wanted besides those that `commit` takes a token for."""
+
+        if all_logits:
+            self._want_logits(np.arange(handle.num_tokens()))
         self._tensors: dict[object, torch.Tensor] = {}
         self._kernels: StepKernels | None = None
         self._num_tokens = 0
@@ -76,9 +80,7 @@ class Step:
         They are the last token of each row that reaches its sequence's last known token, or with
         `logits="all"`, every token.
         """
-        if self._all_logits:
-            return self._tensor("logit_rows", lambda: np.arange(self._handle.num_tokens()))
-        return self._tensor("logit_rows", self._handle.last_rows)
+        return self._tensor("logit_rows", self._logit_rows)
 
     @property
     def max_query_len(self) -> int:
@@ -182,9 +184,18 @@ class Step:
         counts = self._handle.last_row_counts().tolist()
         return [it for it in zip(self._sequences, counts, strict=True) if it[1]]
 
+    def _want_logits(self, tokens: NDArray[np.int64]) -> None:
+        self._more_logits = tokens
+
+    def _logit_rows(self) -> NDArray[np.int64]:
+        last = self._handle.last_rows()
+        return last if self._more_logits is None else np.union1d(last, self._more_logits)
+
     def _last_logits(self, logits: torch.Tensor) -> torch.Tensor:
         """Of the logits of `logit_rows`, return those that `commit` takes a token for."""
-        return logits[torch.from_numpy(self._handle.last_rows())] if self._all_logits else logits
+        if self._more_logits is None:
+            return logits
+        return logits[torch.from_numpy(self._logit_rows().searchsorted(self._handle.last_rows()))]
 
     def _end(self) -> None:
         self._ended = True

@@ -1,16 +1,20 @@
 """Beam search for a loop of your own."""
 
 import threading
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvgrove import checks
+from kvgrove.cache.integers import Integers, token_array
 from kvgrove.cache.sequence import Sequence
 from kvgrove.cache.step import Step
 from kvgrove.decoding import searches
-from kvgrove.decoding.searches import Search
-from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, SequenceClosedError
+from kvgrove.decoding.searches import Children, Search
+from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 from kvgrove.request.beam_search import BeamSearch
 from kvgrove.request.result import Output
 
@@ -18,13 +22,13 @@ from kvgrove.request.result import Output
 class BeamDecoder:
     """Chooses the next beams of any number of sequences.
 
-    It knows no model, so only a search's own `eos_token_ids` count. A sequence that is closed
-    before its search ends is forgotten.
+    It knows no model, so only a search's own `eos_token_ids` count. It keeps no sequence alive: one
+    that is dropped before its search ends is forgotten.
     """
 
     def __init__(self) -> None:
-        self._searches: dict[Sequence, Search] = {}
-        self._next_lens: dict[Sequence, int] = {}
+        self._searches: WeakKeyDictionary[Sequence, Search] = WeakKeyDictionary()
+        self._next_lens: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
         """The length that each sequence has once the last `advance` is committed."""
 
         self._finished: list[tuple[Sequence, list[Output]]] = []
@@ -45,28 +49,43 @@ class BeamDecoder:
                 raise InvalidArgumentError("the sequence has a search already")
             self._searches[seq] = Search(search, search.max_tokens or checks.MAX_TOKEN, eos)
 
-    def advance(self, step: Step, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def remove(self, seq: Sequence) -> list[Output]:
+        """End a sequence's search early, if it has one. Return the results that it has so far."""
+        with self._lock:
+            self._next_lens.pop(checks.instance("seq", seq, Sequence), None)
+            search = self._searches.pop(seq, None)
+            return [] if search is None else search.outputs()
+
+    def advance(
+        self, step: Step, logits: torch.Tensor, *, others: Integers | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return `(tokens, parents)` for `step.commit`, which must follow.
 
-        `logits` has a row for each of `step.logit_rows`. Every sequence that reaches its last known
-        token in the step must have been added. One whose search ends gets no token.
+        `logits` has a row for each of `step.logit_rows`. A search that ends gets no token.
+        If the step also has sequences without a search, pass as `others` what `commit` would take
+        without parents, such as `logits.argmax(-1)`: each of their rows gets its token from there.
         """
         ending = checks.instance("step", step, Step)._ending()
+        starts = [0, *accumulate(rows for _, rows in ending)]
         with self._lock, torch.no_grad():
-            active = [self._search_of(sequence, rows) for sequence, rows in ending]
+            found = [self._search_of(sequence, rows, others) for sequence, rows in ending]
+            given = _given_tokens(others, starts[-1])
+            active = [search for search in found if search]
             logits = _last_logits(step, logits, active)
-            children = searches.advance(active, logits) if active else []
-            tokens, parents, first_row = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0
-            for (sequence, rows), search, it in zip(ending, active, children, strict=True):
+            if len(active) < len(found):
+                is_searched = np.repeat([bool(it) for it in found], np.diff(starts))
+                logits = logits[torch.from_numpy(np.flatnonzero(is_searched))]
+            advanced = iter(searches.advance(active, _finite(logits)) if active else [])
+            tokens, parents = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+            for (sequence, rows), search, start in zip(ending, found, starts, strict=False):
+                it = next(advanced) if search else Children(np.arange(rows), given[start:][:rows])
                 tokens.append(it.tokens)
-                parents.append(it.parents + first_row)
-                first_row += rows
-                self._next_lens[sequence] = len(sequence) + 1
-                if not len(it.tokens):
-                    self._forget(sequence)
-                    self._finished.append((sequence, search.outputs()))
-            if len(self._searches) > 2 * len(step._sequences):
-                self._forget_closed()
+                parents.append(it.parents + start)
+                if search and len(it.tokens):
+                    self._next_lens[sequence] = len(sequence) + 1
+                elif search:
+                    self._next_lens.pop(sequence, None)
+                    self._finished.append((sequence, self._searches.pop(sequence).outputs()))
         return torch.from_numpy(np.concatenate(tokens)), torch.from_numpy(np.concatenate(parents))
 
     def finished(self) -> list[tuple[Sequence, list[Output]]]:
@@ -78,9 +97,13 @@ class BeamDecoder:
             finished, self._finished = self._finished, []
         return finished
 
-    def _search_of(self, sequence: Sequence, rows: int) -> Search:
+    def _search_of(self, sequence: Sequence, rows: int, others: Integers | None) -> Search | None:
         if (search := self._searches.get(sequence)) is None:
-            raise InvalidArgumentError("a sequence of the step has no search: call `add` first")
+            if others is not None:
+                return None
+            raise InvalidArgumentError(
+                "a sequence of the step has no search: call `add` first, or pass `others`"
+            )
         length = len(sequence)
         if rows != search.state.width() or self._next_lens.get(sequence, length) != length:
             raise InvalidArgumentError(
@@ -88,16 +111,12 @@ class BeamDecoder:
             )
         return search
 
-    def _forget(self, sequence: Sequence) -> None:
-        del self._searches[sequence]
-        self._next_lens.pop(sequence, None)
 
-    def _forget_closed(self) -> None:
-        for sequence in list(self._searches):
-            try:
-                len(sequence)
-            except SequenceClosedError:
-                self._forget(sequence)
+def _given_tokens(others: Integers | None, rows: int) -> NDArray[np.int64]:
+    tokens = token_array([] if others is None else others).astype(np.int64)
+    if others is not None and len(tokens) != rows:
+        raise InvalidArgumentError(f"others has {len(tokens)} tokens, but {rows} rows need one")
+    return tokens
 
 
 def _last_logits(step: Step, logits: torch.Tensor, active: list[Search]) -> torch.Tensor:
@@ -114,7 +133,10 @@ def _last_logits(step: Step, logits: torch.Tensor, active: list[Search]) -> torc
                 f"the trie has the token id {trie.max_token_id}, but the vocabulary has "
                 f"{logits.shape[1]} tokens"
             )
-    logits = step._last_logits(logits.detach())
+    return step._last_logits(logits.detach())
+
+
+def _finite(logits: torch.Tensor) -> torch.Tensor:
     if not bool(logits.amax(-1).isfinite().all()):
         raise InvalidArgumentError("a row of the logits holds NaN, or has no finite largest value")
     return logits

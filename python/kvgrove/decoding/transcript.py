@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+from numpy.typing import NDArray
+
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MAX_CONTEXT_TOKENS = 8
 
 
 class Transcript:
@@ -53,6 +57,8 @@ class Transcript:
         if new and whole == text:
             self._context, self._fresh = self._fresh, []
             self._read_chars = len(self._decode(self._context))
+        elif whole == text and len(self._fresh) > _MAX_CONTEXT_TOKENS:
+            del self._fresh[_MAX_CONTEXT_TOKENS:]  # A run of special tokens, which give no text.
         return new
 
     def _possible_stop(self, text: str) -> int:
@@ -61,6 +67,24 @@ class Transcript:
             if any(stop.startswith(text[start:]) for stop in self._stop):
                 return start
         return len(text)
+
+
+def continuing(
+    decode: Callable[[list[int]], str], prompt: NDArray[np.int32]
+) -> Callable[[list[int]], str]:
+    """Return a `decode` for text that follows a prompt, and so keeps its leading space."""
+    for count in range(1, _MAX_CONTEXT_TOKENS + 1):
+        context = prompt[-count:].tolist()
+        if (before := decode(context)) and _INCOMPLETE not in before:
+            break
+    else:
+        return decode
+
+    def decode_after_prompt(tokens: list[int]) -> str:
+        text = decode(context + tokens)
+        return text[len(before) :] if text.startswith(before) else decode(tokens)
+
+    return decode_after_prompt
 
 
 def transcribe(decode: Callable[[list[int]], str], tokens: list[int]) -> str:

@@ -17,6 +17,7 @@ from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.decoding.decoder import Decoder
 from kvgrove.engine.intake import Intake, Prompt
 from kvgrove.engine.loop import Loop
+from kvgrove.engine.places import Places
 from kvgrove.engine.stats import EngineStats
 from kvgrove.engine.ticket import Stream, Ticket
 from kvgrove.engine.worker import Worker, join
@@ -25,8 +26,7 @@ from kvgrove.errors import (
     EngineClosedError,
     InvalidArgumentError,
     KVGroveError,
-    QueueFullError,
-    SequenceClosedError,
+    RequestCancelledError,
 )
 from kvgrove.models.loading import load, load_tokenizer
 from kvgrove.models.protocol import Model
@@ -42,7 +42,9 @@ from kvgrove.scheduling.scheduler import Scheduler
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Resources: TypeAlias = Mapping[str, BaseResourceManager] | Iterable[BaseResourceManager]
+Resources: TypeAlias = (
+    Mapping[str, BaseResourceManager] | Iterable[BaseResourceManager] | ResourceManager
+)
 
 _CANCEL_WAIT_S = 0.25
 """How long a caller who leaves waits for the step in flight to let go of the request's blocks."""
@@ -72,17 +74,20 @@ class Engine:
                 f"a model has `layers` and is called with a step, unlike a {type(model).__name__}; "
                 "a transformers model goes to Engine.from_pretrained"
             )
-        config = checks.instance("scheduler", scheduler or SchedulerConfig(), SchedulerConfig)
+        config = SchedulerConfig() if scheduler is None else scheduler
+        checks.instance("scheduler", config, SchedulerConfig)
         self._model = model
         self._tokenizer = load_tokenizer(tokenizer)
         self._cache = KVCacheManager(
             model.layers,
             cache,
-            device=device or getattr(model, "device", "cpu"),
-            dtype=dtype or getattr(model, "dtype", torch.float32),
+            device=getattr(model, "device", "cpu") if device is None else device,
+            dtype=getattr(model, "dtype", torch.float32) if dtype is None else dtype,
             model_id=getattr(model, "model_id", None),
         )
         kv = KVResourceManager(self._cache)
+        if isinstance(resources, ResourceManager):
+            resources = resources.resource_managers
         self._resources = ResourceManager(resources)
         self._resources.register_resource_manager("kv_cache", kv)
         self._scheduler = Scheduler(config, self._resources, kv)
@@ -92,8 +97,7 @@ class Engine:
         self._loop = Loop(
             model, self._cache, self._scheduler, self._resources, decoder, self._worker
         )
-        self._max_waiting = config.max_waiting
-        self._places = anyio.Semaphore(config.max_waiting, fast_acquire=True)
+        self._places = Places(config.max_waiting)
         self._task: asyncio.Task[None] | None = None
 
     @classmethod
@@ -196,6 +200,7 @@ class Engine:
             raise InvalidArgumentError("the model has no `load_weights` to update it with")
 
         async def replace() -> None:
+            self._require_running()
             try:
                 await self._worker.run(partial(load_weights, named_tensors))
             except Exception as error:
@@ -207,7 +212,6 @@ class Engine:
                 self._loop.recompute()
 
         async with self.paused():
-            self._require_running()
             await join(asyncio.create_task(replace()))  # No cancellation parts weights from reset.
 
     def stats(self) -> EngineStats:
@@ -225,24 +229,24 @@ class Engine:
             self._worker.take_cores()
             await self._loop.run()
         finally:
-            self._worker.close()
-            self._resources.shutdown()
+            try:
+                await self._worker.close()
+            finally:
+                self._resources.shutdown()
 
     @asynccontextmanager
     async def _submitted(self, job: Job, wait: bool) -> AsyncIterator[Ticket]:
         self._require_running()
         self._scheduler.size_up(job)
-        if not wait and not self._places.value:
-            raise QueueFullError(f"max_waiting={self._max_waiting} requests are waiting already")
-        await self._places.acquire()
-        ticket = Ticket(job, self._places.release)
+        await self._places.take(job, wait)
+        ticket = Ticket(job, self._places.give)
         try:
             self._require_running()
             self._loop.add(ticket)
             yield ticket
         finally:
             ticket.start()
-            if self._loop.cancel(job, SequenceClosedError("the stream was left before its end")):
+            if self._loop.cancel(job, RequestCancelledError("the stream was left before its end")):
                 with anyio.move_on_after(_CANCEL_WAIT_S, shield=True):
                     await ticket.changed.until(lambda: ticket.settled)
 
@@ -251,3 +255,5 @@ class Engine:
             raise EngineClosedError("the engine has not started: use it in an `async with`")
         if self._loop.stopping:
             raise EngineClosedError("the engine is closed")
+        if self._task.get_loop() is not asyncio.get_running_loop():
+            raise EngineClosedError("the engine runs on another event loop, and serves only that")

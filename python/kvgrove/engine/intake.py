@@ -58,8 +58,10 @@ class Intake:
             raise RequestTooLargeError(
                 f"the prompt has {len(tokens)} tokens, but {self._limit} is {self._max_context}"
             )
+        width = decoding.n if isinstance(decoding, Sampling) else decoding.width
         if isinstance(decoding, BeamSearch) and decoding.allowed is not None:
             room = min(room, decoding.allowed.max_length)
+            width = max(1, min(width, len(decoding.allowed) - len(decoding.exclude)))
         eos = self._eos if decoding.eos_token_ids is None else decoding.eos_token_ids
         seed = decoding.seed if isinstance(decoding, Sampling) else 0
         return Job(
@@ -67,11 +69,12 @@ class Intake:
             prompt=tokens,
             decoding=decoding,
             max_new_tokens=max(1, min(room, decoding.max_tokens or room)),
-            width=decoding.n if isinstance(decoding, Sampling) else decoding.width,
+            width=width,
             salt=salt,
             retention=retention,
             urgency=urgency,
             eos_token_ids=() if decoding.ignore_eos else checks.integers("eos_token_ids", eos),
+            continues_text=isinstance(prompt, str),
             seed=(secrets.randbits(64) if seed is None else seed % 2**64) - 2**63,
         )
 

@@ -61,8 +61,8 @@ class Loop:
         self.computed_tokens = 0
 
     def add(self, ticket: Ticket) -> None:
-        self._tickets[ticket.job] = ticket
         self._decoder.add(ticket.job)
+        self._tickets[ticket.job] = ticket
         self._scheduler.waiting.push(ticket.job)
         self._changed.notify()
 
@@ -117,7 +117,7 @@ class Loop:
 
     async def _next_plan(self) -> Plan | None:
         """Wait until something can run, and return its plan, or `None` if the loop is to stop."""
-        stalled, deadline = None, 0.0
+        stalled_s = None
         while True:
             await self._changed.until(lambda: self.stopping or (self._tickets and not self._pauses))
             if self.stopping:
@@ -127,11 +127,12 @@ class Loop:
                 self._settle(self._scheduler.failed.pop())
             if plan.jobs:
                 return plan
-            first = self._scheduler.waiting.first() if self._scheduler.waiting else None
-            if first is not stalled:
-                stalled, deadline = first, anyio.current_time() + _STALL_S
-            if first is not None and anyio.current_time() >= deadline:
-                self._give_up(first)
+            stalled_s = stalled_s or anyio.current_time()
+            if self._scheduler.waiting:
+                first = self._tickets[self._scheduler.waiting.first()]
+                if anyio.current_time() >= max(stalled_s, first.since_s) + _STALL_S:
+                    self._give_up(first.job)
+                    continue
             await anyio.sleep(_STALL_POLL_S)
 
     async def _step(self, plan: Plan) -> None:
@@ -151,16 +152,13 @@ class Loop:
             self._resources.abort_resources(plan)
             _fail(plan.jobs, ModelError, "the model", failure)
             return
-        tokens = sum(
-            [count * it.rows for it, count in zip(plan.branches, plan.counts, strict=True)]
-        )
         try:
             self._resources.update_resources(plan)
         except Exception as cause:
             _fail(plan.jobs, ResourceError, "a resource manager", cause)
             return
         self.steps += 1
-        self.computed_tokens += tokens
+        self.computed_tokens += sum(plan.token_counts)
 
     def _forward(self, plan: Plan) -> BaseException | None:
         """Run the model and the decoder, in the worker thread. Return what they raise."""
@@ -169,7 +167,9 @@ class Loop:
             with torch.inference_mode():
                 logits = self._model(plan.step)
                 if rows := len(plan.step.logit_rows):
-                    self._decoder.decode(plan, _checked(logits, rows), self._cache.model_id)
+                    # Columns past the vocabulary only pad it.
+                    logits = _checked(logits, rows)[:, : getattr(self._model, "vocab_size", None)]
+                    self._decoder.decode(plan, logits, self._cache.model_id)
         except BaseException as error:
             return error
         return None
@@ -208,7 +208,7 @@ class Loop:
 
     def _give_up(self, job: Job) -> None:
         """End a job that finds no room though none runs. Samples keep what they have."""
-        if job.depth and job.outputs:
+        if job.depth:
             self._decoder.cut_short(job)
             self._deliver([job])
             return

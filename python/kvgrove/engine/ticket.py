@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Self
 
+import anyio
+
 from kvgrove.engine.signal import Signal
 from kvgrove.request.request import Job
 from kvgrove.request.result import Delta, Result
@@ -11,10 +13,11 @@ from kvgrove.request.result import Delta, Result
 class Ticket:
     """What the loop and the caller both know of a job."""
 
-    __slots__ = ("changed", "job", "leave_queue", "readable", "settled")
+    __slots__ = ("changed", "job", "leave_queue", "readable", "settled", "since_s")
 
     def __init__(self, job: Job, leave_queue: Callable[[], None]) -> None:
         self.job = job
+        self.since_s = anyio.current_time()
         self.changed = Signal()
         self.leave_queue: Callable[[], None] | None = leave_queue
         """Gives the job's place in the bounded queue to the next caller, until it has done so."""
@@ -37,7 +40,7 @@ class Ticket:
         return Result(
             outputs=job.outputs,
             prompt_tokens=job.prompt_len,
-            cached_tokens=job.cached_tokens or 0,
+            cached_tokens=job.cached_tokens,
             prompt_logprobs=job.prompt_logprobs,
             prompt_top_logprobs=job.prompt_top_logprobs,
         )

@@ -54,5 +54,11 @@ class Worker:
         """Return what `function` returns. Even when cancelled, it waits for the function to end."""
         return await join(asyncio.wrap_future(self._executor.submit(function)))
 
-    def close(self) -> None:
-        self._executor.shutdown()
+    async def close(self) -> None:
+        """Wait for what is running, and end the thread."""
+        idle = self._executor.submit(lambda: None)
+        self._executor.shutdown(wait=False)
+        try:
+            await join(asyncio.wrap_future(idle))
+        finally:
+            self._executor.shutdown()

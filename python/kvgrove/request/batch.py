@@ -13,8 +13,8 @@ class Batch:
 
     requests: list[Request]
 
-    step: Step | None = field(default=None, init=False)
-    """The cache's step, from when the KV manager, which goes last, has prepared it."""
+    token_counts: list[int] = field(default_factory=list)
+    """The tokens that each request computes in the step, over all its beams or samples."""
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self.requests)
@@ -23,7 +23,7 @@ class Batch:
         return len(self.requests)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Plan(Batch):
     """A batch, with what the engine's own parts hand each other."""
 
@@ -33,14 +33,20 @@ class Plan(Batch):
     counts: list[int]
     """The tokens that each branch computes, in each of its rows."""
 
+    step: Step | None = field(default=None, init=False)
+    """The cache's step, from when the KV manager has prepared it."""
+
     next_tokens: list[int] = field(default_factory=list, init=False)
     parents: list[int] | None = field(default=None, init=False)
     """The decoder's choice, for `Step.commit`."""
 
     @classmethod
     def of(cls, branches: list[Branch], counts: list[int]) -> "Plan":
-        jobs = list(dict.fromkeys([branch.job for branch in branches]))
-        return cls(list(jobs), jobs, branches, counts)
+        tokens: dict[Job, int] = {}
+        for branch, count in zip(branches, counts, strict=True):
+            tokens[branch.job] = tokens.get(branch.job, 0) + count * branch.rows
+        jobs = list(tokens)
+        return cls(list(jobs), list(tokens.values()), jobs=jobs, branches=branches, counts=counts)
 
     def only(self, job: Job) -> "Plan":
         """Return the part of the plan that belongs to one job."""

@@ -35,6 +35,9 @@ class Request:
     outputs: list[Output] = field(default_factory=list, repr=False)
     """Samples as they grow. Beams appear when the search ends."""
 
+    finished: bool = False
+    """Whether it has ended, in any way. One that is freed without having ended was preempted."""
+
     @property
     def prompt_len(self) -> int:
         return len(self.prompt)
@@ -47,6 +50,9 @@ class Job(Request):
     eos_token_ids: tuple[int, ...] = ()
     seed: int = 0
 
+    continues_text: bool = False
+    """Whether the prompt was plain text, which its answer's text is to be joined to."""
+
     deltas: list[Delta] | None = None
     """All that it has produced, step by step, if its caller streams."""
 
@@ -54,10 +60,13 @@ class Job(Request):
     """Its sequences in the cache. It has none while it waits."""
 
     depth: int = 0
-    """The most new tokens that any of its outputs has had."""
+    """The most new tokens that any of its samples has."""
 
-    cached_tokens: int | None = None
-    """The tokens that hit when it first started, or `None` until then."""
+    starts: int = 0
+    """How often it has started: once, and again after each preemption."""
+
+    cached_tokens: int = 0
+    """The tokens that hit when it first started."""
 
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float]] | None = None
@@ -65,7 +74,6 @@ class Job(Request):
     needs: dict[str, int] = field(default_factory=dict)
     """What it needs of each resource manager but the KV cache."""
 
-    finished: bool = False
     error: Exception | None = None
 
     def fail(self, error: Exception, cause: BaseException | None = None) -> None:
@@ -78,6 +86,10 @@ class Job(Request):
     def order(self) -> tuple[int, int]:
         """Lower is served first."""
         return -self.urgency, self.request_id
+
+    @property
+    def is_search(self) -> bool:
+        return isinstance(self.decoding, BeamSearch)
 
     def open_outputs(self) -> list[Output]:
         """Return the samples that have not ended."""

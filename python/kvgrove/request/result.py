@@ -7,7 +7,24 @@ from typing import Literal, TypeAlias
 FinishReason: TypeAlias = Literal["stop", "length"]
 
 
-@dataclass(slots=True, kw_only=True)
+class _Text:
+    """A field that may be set to a function of the tokens, to be called when it is first read."""
+
+    def __get__(self, output: "Output | None", owner: type) -> str:
+        if output is None:
+            return ""
+        text = vars(output)["text"]
+        if not isinstance(text, str):
+            text = text(output.token_ids)
+            if output.finish_reason is not None:
+                vars(output)["text"] = text
+        return str(text)
+
+    def __set__(self, output: "Output", text: str | Callable[[list[int]], str]) -> None:
+        vars(output)["text"] = text
+
+
+@dataclass(kw_only=True)
 class Output:
     """One sample or beam."""
 
@@ -32,18 +49,12 @@ class Output:
     finish_reason: FinishReason | None = None
     """"stop" after an EOS, a stop string or an entry of a trie, and "length" at a limit."""
 
-    _text: str | Callable[[list[int]], str] = field(default="", repr=False, compare=False)
+    text: _Text = _Text()
+    """The new text, decoded on first use. It is empty if there is no tokenizer."""
 
-    @property
-    def text(self) -> str:
-        """The new text, decoded on first use. It is empty if there is no tokenizer."""
-        if not isinstance(self._text, str):
-            self._text = self._text(self.token_ids)
-        return self._text
-
-    def __getstate__(self) -> tuple[None, dict[str, object]]:
+    def __getstate__(self) -> dict[str, object]:
         """Pickle the text, and not the tokenizer."""
-        return None, {name: getattr(self, name) for name in self.__slots__} | {"_text": self.text}
+        return vars(self) | {"text": self.text}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

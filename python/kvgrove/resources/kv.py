@@ -2,11 +2,14 @@
 
 from typing import cast
 
+import numpy as np
+
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import with_output
 from kvgrove.cache.stats import Match
 from kvgrove.errors import RequestTooLargeError
 from kvgrove.request.batch import Batch, Plan
+from kvgrove.request.beam_search import BeamSearch
 from kvgrove.request.request import Branch, Job, Request
 from kvgrove.resources.base import BaseResourceManager
 
@@ -24,31 +27,50 @@ class KVResourceManager(BaseResourceManager):
         return self._total_blocks
 
     def get_needed_resource_to_completion(self, request: Request) -> int:
-        return self.blocks_for(request, request.max_new_tokens)
+        return self.blocks_for(cast(Job, request), request.max_new_tokens)
 
-    def blocks_for(self, request: Request, new_tokens: int) -> int:
-        """Return the blocks for so many new tokens in each output. The last has no K and V."""
-        shared = request.prompt_len // self.tokens_per_block
-        own = self._blocks(request.prompt_len + new_tokens - 1) - shared
-        return shared + own * (request.width if new_tokens > 1 else 1)
+    def blocks_for(self, job: Job, new_tokens: int) -> int:
+        """Return the blocks for so many new tokens in each open output, or all if that is less."""
+        rows = len(job.open_outputs()) or job.width
+        return min(self._blocks_at(job, new_tokens, rows), self._total_blocks)
 
-    def most_new_tokens(self, request: Request) -> int:
-        """Return how far a request can go with the pool to itself. Raise if it cannot start."""
-        total, tokens_per_block = self._total_blocks, self.tokens_per_block
-        needed = self.blocks_for(request, min(request.max_new_tokens, request.width, 2))
+    def least_blocks(self, job: Job) -> int:
+        """Return the blocks with which a waiting job gets anywhere at all.
+
+        Samples can take turns. Beams cannot, and part of an entry of a trie is no answer.
+        """
+        if not isinstance(job.decoding, BeamSearch):
+            return self._blocks_at(job, job.depth + 1, 1)
+        first_step = min(job.max_new_tokens, job.width, 2)
+        return self._blocks_at(
+            job, job.max_new_tokens if job.decoding.allowed else first_step, job.width
+        )
+
+    def require_fit(self, job: Job) -> None:
+        """Raise unless a new job could take its first step at its full width, were it alone."""
+        widened = self._blocks_at(job, min(job.max_new_tokens, job.width, 2), job.width)
+        needed, total = max(widened, self.least_blocks(job)), self._total_blocks
         if needed > total:
-            width = f" at width {request.width}" if request.width > 1 else ""
+            width = f" at width {job.width}" if job.width > 1 else ""
             raise RequestTooLargeError(
-                f"a prompt of {request.prompt_len} tokens{width} needs {needed} blocks, but the "
-                f"whole cache has {total} blocks ({total * tokens_per_block} tokens)"
+                f"a prompt of {job.prompt_len} tokens{width} needs {needed} blocks, but the "
+                f"whole cache has {total} blocks ({total * self.tokens_per_block} tokens)"
             )
-        shared = request.prompt_len // tokens_per_block
-        blocks = shared + (total - shared) // request.width
-        return max(1, blocks * tokens_per_block - request.prompt_len + 1)
+
+    def limit_output(self, job: Job, blocks: int) -> None:
+        """Lower a job's token limit to what so many blocks hold: of all beams, or of one sample."""
+        shared = job.prompt_len // self.tokens_per_block
+        each = shared + (blocks - shared) // (job.width if job.is_search else 1)
+        most = each * self.tokens_per_block - job.prompt_len + 1
+        job.max_new_tokens = min(job.max_new_tokens, max(most, 1))
 
     def headroom(self, jobs: list[Job]) -> int:
         """Return the blocks to spare once running jobs have computed all that they know."""
         return self._cache.headroom([branch.sequence for job in jobs for branch in job.branches])
+
+    def promised_blocks(self, job: Job) -> int:
+        """Return what a running job has yet to take if it runs to its limit."""
+        return max(0, self.get_needed_resource_to_completion(job) - self.held_blocks(job))
 
     def held_blocks(self, job: Job) -> int:
         """Return the part of a running job's need that it has already."""
@@ -76,8 +98,9 @@ class KVResourceManager(BaseResourceManager):
         sequence = self._cache.open(
             tokens, salt=job.salt, retention=retention, max_reuse=job.max_reuse()
         )
-        if job.cached_tokens is None:
+        if not job.starts:
             job.cached_tokens = sequence.cached_tokens
+        job.starts += 1
         first = Branch(
             job=job,
             sequence=sequence,
@@ -88,14 +111,19 @@ class KVResourceManager(BaseResourceManager):
         )
         job.branches = [first]
 
+    def park(self, job: Job) -> bool:
+        """Close a job's last sample, if it has another. It resumes when the others have ended."""
+        if len(job.branches) < 2:
+            return False
+        job.branches.pop().sequence.close()
+        return True
+
     def prepare_resources(self, batch: Batch) -> None:
         plan = cast(Plan, batch)
-        scores_prompts = any(job.max_reuse() is not None for job in plan.jobs)
-        plan.step = self._cache.prepare(
-            [branch.sequence for branch in plan.branches],
-            plan.counts,
-            logits="all" if scores_prompts else "last",
-        )
+        plan.step = self._cache.prepare([branch.sequence for branch in plan.branches], plan.counts)
+        if any(job.max_reuse() is not None for job in plan.jobs):
+            scoring = [job.max_reuse() is not None for job in plan.jobs]
+            plan.step._want_logits(np.flatnonzero(np.repeat(scoring, plan.token_counts)))
 
     def update_resources(self, batch: Batch) -> None:
         plan = cast(Plan, batch)
@@ -117,9 +145,10 @@ class KVResourceManager(BaseResourceManager):
                 self._regroup(branch)
 
     def abort_resources(self, batch: Batch) -> None:
-        if batch.step is not None:
-            batch.step.abort()
-            batch.step = None
+        plan = cast(Plan, batch)
+        if plan.step is not None:
+            plan.step.abort()
+            plan.step = None
 
     def free_resources(self, request: Request) -> None:
         job = cast(Job, request)
@@ -145,6 +174,14 @@ class KVResourceManager(BaseResourceManager):
         if branch.output is not None and branch.output.finish_reason:
             branch.sequence.close()
             job.branches.remove(branch)
+            if not job.branches:
+                self.start(job)  # Those that were parked.
+
+    def _blocks_at(self, job: Job, new_tokens: int, rows: int) -> int:
+        """Return the blocks for so many new tokens in so many rows. The last has no K and V."""
+        shared = job.prompt_len // self.tokens_per_block
+        own = self._blocks(job.prompt_len + new_tokens - 1) - shared
+        return shared + own * (rows if new_tokens > 1 else 1)
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)

@@ -27,11 +27,15 @@ class MaxUtilization:
         self._kv = kv
 
     def needed_blocks(self, job: Job) -> int:
+        if job.is_search and job.starts:
+            # It begins again from its prompt, and should have to do that only once.
+            return self._kv.get_needed_resource_to_completion(job)
         # Enough to get one step further than it has ever been, so that no start is in vain.
         return self._kv.blocks_for(job, min(job.depth + 2, job.max_new_tokens))
 
     def spare_blocks(self, running: list[Job]) -> int:
-        return self._kv.headroom(running)
+        restarted = [job for job in running if job.starts > 1 and job.is_search]
+        return self._kv.headroom(running) - sum(map(self._kv.promised_blocks, restarted))
 
     def gives_way(self, running: Job, waiting: Job) -> bool:
         return running.urgency < waiting.urgency
@@ -47,8 +51,7 @@ class GuaranteedNoEvict:
         return self._kv.get_needed_resource_to_completion(job)
 
     def spare_blocks(self, running: list[Job]) -> int:
-        promised = sum(self.needed_blocks(job) - self._kv.held_blocks(job) for job in running)
-        return self._kv.headroom([]) - promised
+        return self._kv.headroom([]) - sum(map(self._kv.promised_blocks, running))
 
     def gives_way(self, running: Job, waiting: Job) -> bool:
         return False

@@ -9,9 +9,6 @@ of its own urgency.
 from bisect import insort
 from operator import attrgetter
 
-import numpy as np
-
-from kvgrove.cache.stats import Match
 from kvgrove.config import SchedulerConfig
 from kvgrove.errors import RequestTooLargeError, ResourceError
 from kvgrove.request.batch import Plan
@@ -19,7 +16,8 @@ from kvgrove.request.request import Job
 from kvgrove.resources.coordinator import ResourceManager
 from kvgrove.resources.kv import KVResourceManager
 from kvgrove.scheduling.ledger import Ledger
-from kvgrove.scheduling.policies import POLICIES, Policy
+from kvgrove.scheduling.load import Load
+from kvgrove.scheduling.policies import POLICIES
 from kvgrove.scheduling.queue import WaitingQueue
 
 
@@ -47,13 +45,15 @@ class Scheduler:
             raise RequestTooLargeError(
                 f"a width of {job.width} is above max_step_tokens={self._config.max_step_tokens}"
             )
-        job.max_new_tokens = min(job.max_new_tokens, self._kv.most_new_tokens(job))
+        self._kv.require_fit(job)
+        self._kv.limit_output(job, self._kv.get_max_resource_count())
         job.needs = self._ledger.quote(job)
 
     def schedule(self) -> Plan:
         """Return the next step's plan. It is empty if nothing can run."""
         while self.running and self._kv.headroom(self.running) < 0:
-            self._preempt_last()
+            if len(self.running) > 1 or not self._kv.park(self.running[0]):
+                self._preempt_last()
         if self.waiting:
             self._admit()
         return self._share_tokens()
@@ -85,49 +85,54 @@ class Scheduler:
     def _admit(self) -> None:
         """Start waiting jobs, in order, until one finds no room."""
         deferred: list[Job] = []
-        load = _Load(self.running, self._policy)
+        load = self._load()
         while self.waiting and len(self.running) + len(deferred) < self._config.max_batch_size:
             job = self.waiting.first()
-            if not (load.leaves_tokens(job, self._config) and self._ledger.covers(job.needs)):
+            if not (load.leaves_tokens(job) and self._ledger.covers(job.needs)):
                 break
             match = self._kv.match(job)
-            if any(self._will_compute(other, job, match) for other in load.prefilling):
+            if self._kv.reuses and load.will_compute(job, match.tokens):
                 deferred.append(self.waiting.pop())
                 continue
             blocks = self._policy.needed_blocks(job) - match.live_blocks
             blocks += match.tokens % self._kv.tokens_per_block > 0  # The source of a copy.
-            if blocks <= load.spare_blocks or self._fits_alone(job, match, load):
+            if blocks <= load.spare_blocks or self._makes_do(
+                job, load.spare_blocks + match.live_blocks
+            ):
                 self._start(self.waiting.pop())
                 load.add(job, blocks)
-            elif self.running and self._policy.gives_way(self.running[-1], job):
+            elif self._would_make_room(job, self._kv.least_blocks(job) - match.live_blocks):
                 self._preempt_last()
-                load = _Load(self.running, self._policy)
+                load = self._load()
             else:
                 break
         for job in deferred:
             self.waiting.push(job)
 
-    def _fits_alone(self, job: Job, match: Match, load: "_Load") -> bool:
-        """With nothing running, no more room will come, so room for one more token is enough."""
-        blocks = self._kv.blocks_for(job, job.depth + 1) - match.live_blocks
-        return not self.running and blocks <= load.spare_blocks
+    def _load(self) -> Load:
+        spare_blocks = self._policy.spare_blocks(self.running)
+        return Load(
+            self.running, spare_blocks, self._config.max_step_tokens, self._kv.tokens_per_block
+        )
+
+    def _makes_do(self, job: Job, blocks: int) -> bool:
+        """With nothing running no more room will come, so a job starts if it gets anywhere."""
+        if self.running or blocks < self._kv.least_blocks(job):
+            return False
+        if job.is_search:  # Unlike a sample, it has nothing to show if it is stopped on the way.
+            self._kv.limit_output(job, blocks)
+        return True
+
+    def _would_make_room(self, job: Job, blocks: int) -> bool:
+        """Return whether some running jobs give way to a job, and may hold what it lacks."""
+        yielding = [other for other in self.running if self._policy.gives_way(other, job)]
+        held = sum(self._kv.held_blocks(other) + len(other.branches) for other in yielding)
+        return bool(yielding) and blocks <= self._kv.headroom([]) + held
 
     def _start(self, job: Job) -> None:
         self._kv.start(job)
         self._ledger.charge(job.needs)
         insort(self.running, job, key=attrgetter("order"))
-
-    def _will_compute(self, other: Job, job: Job, match: Match) -> bool:
-        """Return whether `other` is about to publish the first block that `job` lacks."""
-        size = self._kv.tokens_per_block
-        end = (match.tokens // size + 1) * size
-        return (
-            self._kv.reuses
-            and other.branches[0].computed < end <= min(other.prompt_len, job.prompt_len - 1)
-            and other.salt == job.salt
-            and job.max_reuse() is None
-            and np.array_equal(other.prompt[:end], job.prompt[:end])
-        )
 
     def _share_tokens(self) -> Plan:
         """Give every decoding row its token, and share the rest of the step in order."""
@@ -139,26 +144,3 @@ class Scheduler:
             counts.append(1 + extra)
             spare -= extra
         return Plan.of(branches, counts)
-
-
-class _Load:
-    """What the running jobs take of the next step and of the pool."""
-
-    def __init__(self, running: list[Job], policy: Policy) -> None:
-        self.spare_blocks = policy.spare_blocks(running)
-        self.rows = 0
-        self.prefilling: list[Job] = []
-        for job in running:
-            self.add(job, 0)
-
-    def add(self, job: Job, blocks: int) -> None:
-        self.spare_blocks -= blocks
-        self.rows += job.width
-        if job.branches[0].computed < job.prompt_len:
-            self.prefilling.append(job)
-
-    def leaves_tokens(self, job: Job, config: SchedulerConfig) -> bool:
-        """Return whether the job's rows fit beside all others, and the prompts that go first."""
-        ahead = [other.branches[0] for other in self.prefilling if other.order < job.order]
-        prompts = sum(branch.pending - 1 for branch in ahead)
-        return self.rows + prompts + job.width <= config.max_step_tokens
