@@ -31,7 +31,8 @@ test-python: build
 test-gpu:
 	@test -f $(NATIVE) || { echo "$(NATIVE) is missing: run 'make build', or copy it here." >&2; exit 1; }
 	PYTHONPATH=python $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest -p no:asyncio \
-		--device cuda -m "not toolchain and not weights"
+		--device cuda -m "not toolchain and not weights" \
+		$(addprefix tests/,kernels cuda cache models decoding engine beams retention)
 
 lint: build
 	$(BIN)/ruff check .
