@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import kvgrove as kg
@@ -16,7 +17,11 @@ def test_type_checkers_and_programs_see_the_same_names():
     ]
     declared = {alias.asname: it.module for it in imports for alias in it.names if alias.asname}
     del declared["__version__"]
-    assert {name: getattr(kg, name).__module__ for name in kg.__all__} == declared
+    assert sorted(declared) == kg.__all__
+    for name, module in declared.items():
+        value = getattr(kg, name)
+        assert value is getattr(import_module(module), name)
+        assert not isinstance(value, type) or value.__module__ == module
 
 
 def test_transformers_is_imported_only_when_a_model_is_loaded():

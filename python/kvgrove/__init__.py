@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvgrove.cache.events import BlocksStored as BlocksStored
     from kvgrove.cache.events import BlocksUpdated as BlocksUpdated
     from kvgrove.cache.events import CacheCleared as CacheCleared
+    from kvgrove.cache.events import CacheEvent as CacheEvent
     from kvgrove.cache.events import EventGap as EventGap
     from kvgrove.cache.manager import KVCacheManager as KVCacheManager
     from kvgrove.cache.retention import Retention as Retention
@@ -68,6 +69,7 @@ else:
             "BlocksStored",
             "BlocksUpdated",
             "CacheCleared",
+            "CacheEvent",
             "EventGap",
         ],
         "cache.manager": ["KVCacheManager"],

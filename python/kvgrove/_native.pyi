@@ -24,10 +24,12 @@ _Scope: TypeAlias = tuple[bytes | None, bytes | None]
 _Claims: TypeAlias = tuple[list[tuple[int, int, int, float]], tuple[int, float] | None]
 """The ranges, each a start, an end, a priority and a duration, and then the claim for decoding."""
 
-_Reason: TypeAlias = Literal["end_of_prompt", "max_reuse", "differs", "evicted", "never_seen"]
+_Reason: TypeAlias = Literal[
+    "end_of_prompt", "max_reuse", "differs", "evicted", "never_seen", "block_border", "reuse_off"
+]
 
 _Event: TypeAlias = tuple[str, dict[str, Any]]
-"""Its kind, and its fields by name."""
+"""Its kind, and its fields by name. Tokens are packed as native 32-bit integers."""
 
 def copy_tokens(tokens: _Integers) -> NDArray[np.int32]:
     """Return a copy of the token ids, if they are token ids."""
@@ -56,11 +58,11 @@ class Books:
     ) -> tuple[int, int, _Reason, int | None]:
         """Return the matching tokens, their live blocks, the reason, and where they differ."""
 
-    def retain(self, tokens: _Integers, scope: _Scope, claims: _Claims) -> int:
-        """Replace the claims on a prefix. Return its tokens that are cached."""
+    def retain(self, tokens: _Integers, scope: _Scope, claims: _Claims, start: int) -> int:
+        """Replace the claims on a prefix from `start` on. Return the cached tokens there."""
 
-    def evict(self, tokens: _Integers, scope: _Scope) -> int:
-        """Drop what nobody holds of a prefix. Return the blocks freed."""
+    def evict(self, tokens: _Integers, scope: _Scope, start: int) -> int:
+        """Drop what nobody holds of a prefix from `start` on. Return the blocks freed."""
 
     def priority(self, block: int) -> int:
         """Return a block's priority."""

@@ -1,6 +1,7 @@
 """Events, checked by a mirror that knows the cache from them alone."""
 
 import asyncio
+import pickle
 import random
 import threading
 
@@ -159,6 +160,67 @@ async def test_a_reader_is_woken_by_other_threads_and_ends_with_the_subscription
         writer.join()
         asyncio.get_running_loop().call_later(0.01, events.close)
         assert [event async for event in events] == []
+
+
+def test_a_queue_is_bounded_in_size_too():
+    cache = small_cache(256, 1024)
+    with cache.events() as events:
+        for first in range(20):  # Each has a mebibyte of tokens.
+            run(cache, torch.arange(first, first + 2**18))
+        gap, *rest = events.drain()
+    assert isinstance(gap, kg.EventGap)
+    assert sum(isinstance(it, kg.BlocksStored) for it in rest) == 15
+
+
+def test_what_a_late_stream_begins_with_is_outside_its_bound():
+    cache = small_cache(64, 4)
+    for token in range(20):
+        run(cache, [token] * 4)
+    with cache.events(max_events=2) as events, cache.events(max_events=1) as slow:
+        run(cache, [20] * 4)
+        run(cache, [21] * 4)
+        assert [it.tokens[0] for it in events.drain()] == list(range(22))
+        gap, last = slow.drain()
+        assert (gap.missed, last.id, last.tokens[0]) == (21, 21, 21)
+
+
+def test_tokens_behave_as_a_tuple():
+    cache, tokens = small_cache(4, 4), (7, 2**31 - 1, 0, 9)
+    run(cache, tokens)
+    (event,) = cache.events().drain()
+    assert isinstance(event, kg.CacheEvent)
+    assert (len(event.tokens), event.tokens[-1], event.tokens[1::2]) == (4, 9, tokens[1::2])
+    assert tokens == event.tokens == tuple(event.tokens) != tokens[:3]
+    assert (hash(event.tokens), repr(event.tokens)) == (hash(tokens), repr(tokens))
+    assert pickle.loads(pickle.dumps(event)) == event
+
+
+async def test_a_reader_lets_other_tasks_run_and_a_cancel_loses_nothing():
+    cache, read = small_cache(64, 4), []
+
+    async def reader():
+        async for event in events:
+            read.append(event)
+
+    with cache.events() as events:
+        for token in range(50):
+            run(cache, [token] * 4)
+        task = asyncio.create_task(reader())
+        for _ in range(10):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert 0 < len(read) < 50
+        assert [it.id for it in read + events.drain()] == list(range(50))
+
+
+async def test_a_stream_ends_with_its_cache_after_what_is_queued():
+    caches = [small_cache(4, 4)]
+    waiting, late = caches[0].events(), caches[0].events()
+    run(caches[0], span(0, 3))
+    asyncio.get_running_loop().call_later(0.01, caches.clear)
+    async with asyncio.timeout(60):
+        assert [it.id async for it in waiting] == [it.id async for it in late] == [0]
 
 
 async def test_a_mirror_follows_an_engine(device):

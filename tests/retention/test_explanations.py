@@ -53,6 +53,26 @@ def test_without_partial_reuse_the_position_is_still_exact():
     assert why(cache, [*span(0, 5), 77, 78]) == (4, "differs", 6)
 
 
+def test_a_setting_that_ends_a_match_is_named():
+    cache, off = small_cache(8, 4, partial_reuse=False), small_cache(8, 4, reuse=False)
+    run(cache, span(0, 10))
+    run(off, span(0, 10))
+    assert why(cache, span(0, 7)) == (4, "block_border", None)
+    assert why(cache, span(0, 8)) == (8, "end_of_prompt", None)
+    assert why(cache, span(0, 10)) == why(cache, span(0, 11)) == (8, "block_border", None)
+    assert why(cache, span(0, 12)) == (8, "never_seen", None)
+    assert why(off, span(0, 10)) == (0, "reuse_off", None)
+
+
+@pytest.mark.parametrize("tokens", range(1, 17))
+def test_an_evicted_block_of_any_length_is_known_by_all_its_tokens(tokens):
+    cache = small_cache(4, 16)
+    run(cache, span(1, tokens))
+    cache.evict(span(1, tokens))
+    assert why(cache, span(1, 30))[1] == "evicted"
+    assert why(cache, [*span(1, tokens - 1), 77, 78])[1] == "never_seen"
+
+
 def test_a_match_neither_holds_nor_refreshes(cache):
     run(cache, span(100, 115))
     stats = cache.stats()

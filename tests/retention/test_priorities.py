@@ -128,14 +128,16 @@ def test_the_highest_claim_that_holds_wins_against_a_list_of_all_claims():
             held[cache.open([*tokens, 99], retention=kg.Retention([claim]))] = claim
         elif action < 0.25:
             hit(cache, [*tokens, 99])
-        elif action < 0.3 and not held:
+        elif action < 0.3:
             assert cache.retain(tokens, kg.Retention([claim])) == 16
-            released = [(claim, clock.now_s)]
+            held, released = dict.fromkeys(held), [(claim, clock.now_s)]
         elif action < 0.6 and held:
             seq = rng.choice(list(held))
             seq.close()
-            released.append((held.pop(seq), clock.now_s))
-        holding = [*held.values(), *(it for it, at in released if at + it.duration_s > clock.now_s)]
+            if own := held.pop(seq):
+                released.append((own, clock.now_s))
+        holding = [it for it, at in released if at + it.duration_s > clock.now_s]
+        holding += filter(None, held.values())
         expected = [
             max((it.priority for it in holding if it.start <= first < it.end), default=35)
             for first in range(0, 16, 4)
@@ -165,6 +167,86 @@ def test_retain_replaces_claims_on_the_prefix_alone():
     assert priorities(cache, blocks) == [50, 50, 90, 90]
     assert cache.retain(span(0, 20), keep((0, None, 70))) == 14
     assert priorities(cache, blocks) == [70] * 4
+
+
+@pytest.mark.parametrize(
+    ("first_s", "second_s", "closes", "expected"), [(0, None, False, 80), (None, 1, True, 35)]
+)
+def test_a_replaced_claim_does_not_touch_a_later_one(first_s, second_s, closes, expected):
+    clock = Clock()
+    cache = small_cache(8, 4, clock=clock)
+    with cache.open(span(0, 8), retention=keep((0, None, 80, first_s))) as first:
+        advance(cache, first)
+        blocks = first.block_ids()[:2]
+        cache.retain(span(0, 8), keep())
+        second = cache.open(span(0, 8), retention=keep((0, None, 80, second_s)))
+    assert priorities(cache, blocks) == [80, 80]
+    if closes:
+        second.close()
+    clock.now_s = 100
+    assert priorities(cache, blocks) == [expected] * 2
+
+
+@pytest.mark.parametrize("edit", [lambda seq: seq.rewind(1), lambda seq: seq.fork().close()])
+def test_a_replaced_claim_does_not_come_back_but_covers_new_blocks(edit):
+    cache = small_cache(8, 4)
+    with cache.open(span(0, 8), retention=keep((0, None, 80), decode_priority=70)) as seq:
+        advance(cache, seq)
+        cache.retain(span(0, 8), keep((0, None, 5)))
+        edit(seq)
+        seq.append(span(20, 27))
+        advance(cache, seq)
+        blocks = seq.block_ids()[:4]
+    assert priorities(cache, blocks) == [5, 5, 80, 70]
+
+
+def test_a_conversation_leaves_one_partial_block():
+    cache = small_cache(1000, 16)
+    for last in range(39, 290, 5):
+        run(cache, span(0, last), retention=keep((0, None, 80)))
+        assert cache.stats().cached_blocks == last // 16 + 1
+
+
+def test_a_longer_block_takes_over_the_claims_of_a_partial_one():
+    clock = Clock()
+    cache = small_cache(8, 4, clock=clock)
+    run(cache, span(0, 5), retention=keep((4, None, 80, 10)))
+    run(cache, span(0, 11))
+    blocks = blocks_of(cache, span(0, 11))
+    assert (priorities(cache, blocks), cache.stats().cached_blocks) == ([35, 80, 35], 3)
+    clock.now_s = 10
+    assert priorities(cache, blocks) == [35] * 3
+
+
+def test_only_partial_blocks_that_nobody_holds_and_that_are_prefixes_are_superseded():
+    cache = small_cache(16, 8)
+    run(cache, [5])
+    with cache.open([5, 9]) as borrower:
+        for tokens in [5, 0], [5, 5, 5], [5, 5, 0]:
+            run(cache, tokens)
+        assert (borrower.cached_tokens, cache.stats().free_blocks) == (1, 12)
+    run(cache, [5] * 8)
+    assert cache.stats().cached_blocks == 3
+    assert [kept(cache, it) for it in ([5, 0], [5, 5, 0], [5] * 8)] == [2, 3, 8]
+
+
+def test_a_decode_duration_alone_is_a_claim_at_the_default_priority():
+    assert keep(decode_duration_s=3) == keep(decode_priority=35, decode_duration_s=3)
+
+
+def test_start_spares_a_system_prompt():
+    cache, chat, other = small_cache(16, 4), span(0, 17), [*span(0, 5), *span(50, 59)]
+    run(cache, chat, retention=keep((0, None, 90)))
+    blocks = blocks_of(cache, chat)
+    assert cache.retain(chat, keep((0, None, 10)), start=6) == 10
+    assert priorities(cache, blocks) == [90, 90, 10, 10, 10]
+    run(cache, other)
+    assert cache.retain(chat, keep(), start=17) == cache.evict(chat, start=2**62) == 0
+    assert cache.evict(chat, start=11) == 2
+    assert cache.evict(chat, start=6) == 1
+    assert (kept(cache, chat), kept(cache, other)) == (8, 16)
+    with pytest.raises(kg.InvalidArgumentError, match="start"):
+        cache.evict(chat, start=-1)
 
 
 def test_evict_drops_what_nobody_holds_and_what_continues_it():

@@ -1,6 +1,7 @@
 """One subscriber's queue of events, as an async iterator."""
 
 import asyncio
+import weakref
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -17,11 +18,14 @@ class EventStream:
     If the cache was not empty then, the first events store what it held. The queue is bounded: a
     reader that falls behind loses the oldest events and gets an `EventGap`, and the cache never
     waits. Closing it, leaving a `with` or `async with`, or dropping it ends the subscription.
+    Once the cache is gone, iteration ends with the last event that is queued.
     """
 
-    def __init__(self, books: Books, max_events: int) -> None:
+    def __init__(self, cache: object, books: Books, max_events: int) -> None:
         self._readers: _Readers = {}
-        self._handle = books.subscribe(max_events, partial(_wake, self._readers))
+        wake = partial(_wake, self._readers)
+        self._handle = books.subscribe(max_events, wake)
+        self._cache = weakref.ref(cache, lambda _: wake())
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -40,14 +44,17 @@ class EventStream:
         return self
 
     async def __anext__(self) -> CacheEvent:
+        # A busy writer must not starve the loop. No event is taken yet, so a cancel loses none.
+        await asyncio.sleep(0)
         woken = asyncio.Event()
         try:
             while True:
                 # Listed before it looks, so that no event slips in between.
                 self._readers[woken] = asyncio.get_running_loop()
+                has_ended = self._closed or self._cache() is None
                 if event := self._handle.next():
                     return from_native(*event)
-                if self._closed:
+                if has_ended:
                     raise StopAsyncIteration
                 await woken.wait()
                 woken.clear()

@@ -1,7 +1,42 @@
 """The changes to what a cache holds. Applied in order, they keep a mirror equal to it."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
+
+
+class _Tokens(Sequence[int]):
+    """Token ids that behave as a tuple, and become Python integers only when they are read."""
+
+    __slots__ = ("_packed",)
+
+    def __init__(self, packed: bytes) -> None:
+        self._packed = packed
+
+    def __len__(self) -> int:
+        return len(self._ids())
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ids())
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[int, ...]: ...
+    def __getitem__(self, index: int | slice) -> int | tuple[int, ...]:
+        return tuple(self._ids()[index]) if isinstance(index, slice) else self._ids()[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._packed == other._packed if isinstance(other, _Tokens) else self[:] == other
+
+    def __hash__(self) -> int:
+        return hash(self[:])
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    def _ids(self) -> memoryview:
+        return memoryview(self._packed).cast("I")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,8 +52,9 @@ class BlocksStored:
     parent: bytes | None
     """The block before the first, or `None` at the start of a prompt."""
 
-    tokens: tuple[int, ...]
-    """The blocks' tokens, end to end. A block that is not full comes in an event of its own."""
+    tokens: Sequence[int]
+    """The blocks' tokens, end to end. A block that is not full comes in an event of its own.
+    They are immutable, and they compare and slice as a tuple does."""
 
     tier: str
     priority: int
@@ -77,6 +113,8 @@ _KINDS: dict[str, type[CacheEvent]] = {
 
 
 def from_native(kind: str, fields: dict[str, Any]) -> CacheEvent:
+    if "tokens" in fields:
+        fields["tokens"] = _Tokens(fields["tokens"])
     if fields.get("adapter") is not None:
         fields["adapter"] = fields["adapter"].decode(errors="surrogatepass")
     return _KINDS[kind](**fields)

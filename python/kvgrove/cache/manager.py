@@ -167,25 +167,33 @@ class KVCacheManager:
         tokens: Integers,
         retention: Retention,
         *,
+        start: int = 0,
         salt: str | bytes | None = None,
         adapter: str | None = None,
     ) -> int:
         """Replace all claims on the cached blocks of a prefix. The new durations start now.
 
-        Return how many of its tokens are cached in those blocks.
+        Blocks that begin before the position `start` are left alone. Return how many of its tokens
+        are cached in the others.
         """
         ids, scope = for_native("token ids", tokens), _scope(salt, adapter)
-        return self._books.retain(ids, scope, claims(retention))
+        return self._books.retain(ids, scope, claims(retention), checks.integer("start", start))
 
     def evict(
-        self, tokens: Integers, *, salt: str | bytes | None = None, adapter: str | None = None
+        self,
+        tokens: Integers,
+        *,
+        start: int = 0,
+        salt: str | bytes | None = None,
+        adapter: str | None = None,
     ) -> int:
         """Drop the blocks of a prefix that nobody holds, whatever their priority.
 
-        All that continues those blocks goes too, as nothing could reach it. Return the number of
-        blocks that were freed.
+        Blocks that begin before the position `start` are left alone. All that continues the others
+        goes too, as nothing could reach it. Return the number of blocks that were freed.
         """
-        return self._books.evict(for_native("token ids", tokens), _scope(salt, adapter))
+        ids, scope = for_native("token ids", tokens), _scope(salt, adapter)
+        return self._books.evict(ids, scope, checks.integer("start", start))
 
     def get_priority_by_block_id(self, id: int) -> int:
         """Return a block's priority now. It is 35 for a block that is free or does not exist."""
@@ -194,7 +202,7 @@ class KVCacheManager:
 
     def events(self, *, max_events: int = 4096) -> EventStream:
         """Subscribe to the changes to what is cached, through a queue of up to `max_events`."""
-        return EventStream(self._books, checks.integer("max_events", max_events, 1))
+        return EventStream(self, self._books, checks.integer("max_events", max_events, 1))
 
     def reset(self, *, model_id: str | None = None) -> None:
         """Forget everything. Open sequences go on, but nothing of theirs is ever reused."""

@@ -50,6 +50,7 @@ class Retention:
     """A claim on the blocks that begin after the prompt."""
 
     decode_duration_s: float | None = None
+    """How long that claim holds. Without a `decode_priority`, it makes a claim at 35."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.ranges, Iterable):
@@ -62,11 +63,13 @@ class Retention:
                     f"the ranges from {first.start} to {first.end} and from {second.start} to "
                     f"{second.end} overlap"
                 )
+        priority = self.decode_priority
+        if priority is not None:
+            priority = checks.integer("decode_priority", priority, 0, 100)
+        elif self.decode_duration_s is not None:
+            priority = DEFAULT_PRIORITY
         duration_s = _duration("decode_duration_s", self.decode_duration_s)
-        checks.settle(self, ranges=ranges, decode_duration_s=duration_s)
-        if self.decode_priority is not None:
-            priority = checks.integer("decode_priority", self.decode_priority, 0, 100)
-            checks.settle(self, decode_priority=priority)
+        checks.settle(self, ranges=ranges, decode_priority=priority, decode_duration_s=duration_s)
 
 
 def with_output(retention: Retention, prompt_tokens: int) -> Retention:

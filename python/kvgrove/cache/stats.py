@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Reason: TypeAlias = Literal["end_of_prompt", "max_reuse", "differs", "evicted", "never_seen"]
+Reason: TypeAlias = Literal[
+    "end_of_prompt", "max_reuse", "differs", "evicted", "never_seen", "block_border", "reuse_off"
+]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,8 +47,9 @@ class Match:
 
     reason: Reason
     """Why there are no more: only the prompt's last token is left; `max_reuse` forbids it; what is
-    cached goes on with another token; what comes next was evicted; or it was never cached, or so
-    long ago that the cache has forgotten."""
+    cached goes on with another token; what comes next was evicted; it was never cached, or so long
+    ago that the cache has forgotten; less than a block is left and `partial_reuse` is off; or
+    `reuse` is off. Later versions may add reasons."""
 
     differs_at: int | None
     """The position of that other token, if the reason is "differs"."""

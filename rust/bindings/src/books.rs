@@ -35,13 +35,13 @@ impl Books {
         clock: Py<PyWeakrefReference>,
     ) -> PyResult<Self> {
         let mut config = Config::new(blocks, tokens_per_block);
-        (config.reuse, config.partial_reuse, config.identity) = (reuse, partial_reuse, identity);
+        (config.reuse, config.partial_reuse) = (reuse, partial_reuse);
         config.eviction = match eviction {
             "adaptive" => Eviction::Adaptive,
             "lru" => Eviction::Lru,
             _ => return Err(InvalidArgumentError::new_err(format!("no eviction {eviction:?}"))),
         };
-        Ok(Self(Shared::new(Cache::new(config).map_err(raise)?, clock)))
+        Ok(Self(Shared::new(Cache::with_identity(config, identity).map_err(raise)?, clock)))
     }
 
     fn open(
@@ -69,18 +69,27 @@ impl Books {
             Reason::Evicted => ("evicted", None),
             Reason::Differs(position) => ("differs", Some(position)),
             Reason::NeverSeen => ("never_seen", None),
+            Reason::BlockBorder => ("block_border", None),
+            Reason::ReuseOff => ("reuse_off", None),
+            _ => ("unknown", None),
         };
         Ok((found.tokens, found.live_blocks, reason, position))
     }
 
-    fn retain(&self, tokens: &Bound<'_, PyAny>, scope: Scope, claims: Claims) -> PyResult<usize> {
+    fn retain(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        scope: Scope,
+        claims: Claims,
+        start: usize,
+    ) -> PyResult<usize> {
         let prefix = self.prompt(tokens, scope, None, Some(claims))?;
-        self.0.with(tokens.py(), |cache| cache.retain(&prefix))
+        self.0.with(tokens.py(), |cache| cache.retain(&prefix, start))
     }
 
-    fn evict(&self, tokens: &Bound<'_, PyAny>, scope: Scope) -> PyResult<usize> {
+    fn evict(&self, tokens: &Bound<'_, PyAny>, scope: Scope, start: usize) -> PyResult<usize> {
         let prefix = self.prompt(tokens, scope, None, None)?;
-        self.0.with(tokens.py(), |cache| cache.evict(&prefix))
+        self.0.with(tokens.py(), |cache| cache.evict(&prefix, start))
     }
 
     fn priority(&self, py: Python<'_>, block: u32) -> PyResult<u8> {

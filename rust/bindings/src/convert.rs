@@ -11,6 +11,7 @@ use pyo3::{ffi, import_exception};
 import_exception!(kvgrove.errors, ArgumentTypeError);
 import_exception!(kvgrove.errors, CacheFullError);
 import_exception!(kvgrove.errors, InvalidArgumentError);
+import_exception!(kvgrove.errors, KVGroveError);
 import_exception!(kvgrove.errors, RequestTooLargeError);
 import_exception!(kvgrove.errors, SequenceBusyError);
 import_exception!(kvgrove.errors, SequenceClosedError);

@@ -4,7 +4,7 @@ use kvgrove_core::{Digest, Event, Numbered, SubscriberId};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 
-use crate::convert::tier_name;
+use crate::convert::{KVGroveError, tier_name};
 use crate::shared::Shared;
 
 /// The event's kind, and its fields by name.
@@ -49,7 +49,10 @@ impl Drop for SubscriberHandle {
     }
 }
 
-fn fields<'py>(py: Python<'py>, (number, event): &Numbered) -> PyResult<Fields<'py>> {
+fn fields<'py>(
+    py: Python<'py>,
+    Numbered { number, event, .. }: &Numbered,
+) -> PyResult<Fields<'py>> {
     let fields = PyDict::new(py);
     fields.set_item("id", number)?;
     let blocks = |digests: &[Digest], tier| {
@@ -58,29 +61,31 @@ fn fields<'py>(py: Python<'py>, (number, event): &Numbered) -> PyResult<Fields<'
         fields.set_item("tier", tier_name(tier))
     };
     let kind = match &**event {
-        Event::Stored { digests, parent, tokens, scope, tier, priority } => {
+        Event::Stored { digests, parent, tokens, scope, tier, priority, .. } => {
             blocks(digests, *tier)?;
             fields.set_item("parent", parent)?;
-            fields.set_item("tokens", PyTuple::new(py, tokens)?)?;
+            let packed: Vec<_> = tokens.iter().flat_map(|token| token.to_ne_bytes()).collect();
+            fields.set_item("tokens", PyBytes::new(py, &packed))?;
             fields.set_item("salt", &scope.salt)?;
             fields.set_item("adapter", &scope.adapter)?;
             fields.set_item("priority", priority)?;
             "stored"
         }
-        Event::Updated { digests, tier, priority } => {
+        Event::Updated { digests, tier, priority, .. } => {
             blocks(digests, *tier)?;
             fields.set_item("priority", priority)?;
             "updated"
         }
-        Event::Removed { digests, tier } => {
+        Event::Removed { digests, tier, .. } => {
             blocks(digests, *tier)?;
             "removed"
         }
         Event::Cleared => "cleared",
-        Event::Gap(missed) => {
+        Event::Gap { missed, .. } => {
             fields.set_item("missed", missed)?;
             "gap"
         }
+        _ => return Err(KVGroveError::new_err(format!("{event:?} has no form in Python"))),
     };
     Ok((kind, fields))
 }

@@ -74,7 +74,7 @@ impl SequenceHandle {
     }
 
     fn end_gather(&self, py: Python<'_>, copied: bool) -> PyResult<()> {
-        self.cache.with(py, |cache| cache.end_gather(self.id, copied))
+        self.cache.try_let_go(py, |cache| cache.end_gather(self.id, copied))
     }
 
     fn close(&self) {

@@ -1,6 +1,8 @@
 //! The cache, behind the lock that gives its tree one writer at a time.
 //!
 //! The core reads no clock and wakes nobody. Both happen here, outside the lock, around each call.
+//!
+//! A panic may leave the tree half edited. It poisons the lock, and the tree is never read again.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use pyo3::types::PyWeakrefReference;
 
-use crate::convert::{ArgumentTypeError, raise};
+use crate::convert::{ArgumentTypeError, KVGroveError, raise};
 
 struct Inner {
     cache: Mutex<Cache>,
@@ -49,16 +51,27 @@ impl Shared {
         py: Python<'_>,
         action: impl FnOnce(&mut Cache) -> kvgrove_core::Result<T> + Send,
     ) -> PyResult<T> {
-        self.at(py, self.now_s(py)?, action).map_err(raise)
+        let broken = || KVGroveError::new_err("a panic has broken this cache: make a new one");
+        self.at(py, self.now_s(py)?, action).ok_or_else(broken)?.map_err(raise)
     }
 
-    /// Runs an action that lets go of something. It runs even if the clock fails, and even while an
-    /// exception is on its way, as one may be when a handle is dropped.
+    /// Runs an action that lets go of something, even if the clock fails. Only the action itself can
+    /// refuse: a broken cache has nothing to let go of.
+    pub fn try_let_go(
+        &self,
+        py: Python<'_>,
+        action: impl FnOnce(&mut Cache) -> kvgrove_core::Result<()> + Send,
+    ) -> PyResult<()> {
+        let now_s = self.now_s(py).ok().flatten().filter(|now_s| now_s.is_finite());
+        self.at(py, now_s, action).unwrap_or(Ok(())).map_err(raise)
+    }
+
+    /// The same for an action that cannot refuse. It runs even while an exception is on its way, as
+    /// one may be when a handle is dropped.
     pub fn let_go(&self, action: impl FnOnce(&mut Cache) + Send) {
         Python::try_attach(|py| {
             let pending = PyErr::take(py);
-            let now_s = self.now_s(py).ok().flatten().filter(|now_s| now_s.is_finite());
-            let _ = self.at(py, now_s, |cache| {
+            let _ = self.try_let_go(py, |cache| {
                 action(cache);
                 Ok(())
             });
@@ -76,13 +89,14 @@ impl Shared {
         let _removed: Vec<_> = lock(py, &self.0.wakers).extract_if(.., |it| it.0 == id).collect();
     }
 
+    /// `None` if the cache is broken.
     fn at<T>(
         &self,
         py: Python<'_>,
         now_s: Option<f64>,
         action: impl FnOnce(&mut Cache) -> kvgrove_core::Result<T>,
-    ) -> kvgrove_core::Result<T> {
-        let mut cache = lock(py, &self.0.cache);
+    ) -> Option<kvgrove_core::Result<T>> {
+        let mut cache = self.0.cache.lock_py_attached(py).ok()?;
         let sent = cache.events_sent();
         let result =
             now_s.map_or(Ok(()), |it| cache.set_time(it)).and_then(|()| action(&mut cache));
@@ -94,7 +108,7 @@ impl Shared {
                 error.write_unraisable(py, None);
             }
         }
-        result
+        Some(result)
     }
 
     fn now_s(&self, py: Python<'_>) -> PyResult<Option<f64>> {

@@ -115,7 +115,7 @@ impl StepHandle {
     }
 
     fn abort(&self, py: Python<'_>) -> PyResult<()> {
-        self.cache.with(py, |cache| cache.abort(self.id))
+        self.cache.try_let_go(py, |cache| cache.abort(self.id))
     }
 }
 

@@ -20,8 +20,6 @@ pub struct Config {
     pub partial_reuse: bool,
     /// How blocks of one priority are ordered.
     pub eviction: Eviction,
-    /// Stands for the weights, the layers' shapes and the dtype, in the digests of blocks.
-    pub identity: Vec<u8>,
 }
 
 impl Config {
@@ -34,7 +32,6 @@ impl Config {
             reuse: true,
             partial_reuse: true,
             eviction: Eviction::default(),
-            identity: Vec::new(),
         }
     }
 

@@ -1,4 +1,6 @@
 //! Changes to what is cached, in a bounded queue for each subscriber.
+//!
+//! One event can hold a whole prompt, so a queue is bounded in bytes as well as in events.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,6 +9,10 @@ use slotmap::SlotMap;
 
 use crate::{Digest, Priority, Scope, Tier, Token};
 
+/// A queue holds the tokens and digests of this many pools, or `MIN_BYTES` if that is more.
+const POOLS: usize = 4;
+const MIN_BYTES: usize = 16 << 20;
+
 slotmap::new_key_type! {
     /// Names a subscriber of one cache.
     pub struct SubscriberId;
@@ -14,8 +20,10 @@ slotmap::new_key_type! {
 
 /// A change to the blocks that a lookup can find.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Event {
     /// A chain of blocks was added.
+    #[non_exhaustive]
     Stored {
         /// One for each block.
         digests: Vec<Digest>,
@@ -31,6 +39,7 @@ pub enum Event {
         priority: Priority,
     },
     /// Blocks have another tier or priority.
+    #[non_exhaustive]
     Updated {
         /// The blocks.
         digests: Vec<Digest>,
@@ -40,6 +49,7 @@ pub enum Event {
         priority: Priority,
     },
     /// Blocks are gone. Any that continued them have gone before.
+    #[non_exhaustive]
     Removed {
         /// The blocks, in the order of their prompt.
         digests: Vec<Digest>,
@@ -48,40 +58,82 @@ pub enum Event {
     },
     /// All blocks are gone.
     Cleared,
-    /// The subscriber fell behind, and lost so many events. It needs a snapshot.
-    Gap(u64),
+    /// The subscriber fell behind, and needs a snapshot.
+    #[non_exhaustive]
+    Gap {
+        /// The number of events that it lost.
+        missed: u64,
+    },
 }
 
-/// An event and its number. A subscriber's numbers count up from 0, and a gap has that of the first
-/// event that it stands for.
-pub type Numbered = (u64, Arc<Event>);
+impl Event {
+    /// The size of its tokens and digests.
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Stored { digests, tokens, .. } => {
+                size_of_val(&**digests) + size_of_val(&**tokens)
+            }
+            Self::Updated { digests, .. } | Self::Removed { digests, .. } => {
+                size_of_val(&**digests)
+            }
+            Self::Cleared | Self::Gap { .. } => 0,
+        }
+    }
+}
 
-#[derive(Debug)]
+/// An event as one subscriber gets it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Numbered {
+    /// It counts up from 0. A gap has that of the first event that it stands for.
+    pub number: u64,
+    /// What happened.
+    pub event: Arc<Event>,
+}
+
+#[derive(Debug, Default)]
 struct Queue {
+    /// What was cached when it began. That is read first, and is outside the bounds.
+    backlog: VecDeque<Event>,
     events: VecDeque<Arc<Event>>,
     capacity: usize,
+    /// Those of `events`.
+    bytes: usize,
     /// The events that were dropped from the front since the last read.
     missed: u64,
     /// The number of the next event that is read.
     number: u64,
 }
 
-#[derive(Debug, Default)]
+impl Queue {
+    fn pop(&mut self) -> Option<Arc<Event>> {
+        let backlog = self.backlog.pop_front().map(Arc::new);
+        backlog.or_else(|| self.events.pop_front().inspect(|event| self.bytes -= event.bytes()))
+    }
+}
+
+#[derive(Debug)]
 pub(crate) struct Subscribers {
+    max_bytes: usize,
     queues: SlotMap<SubscriberId, Queue>,
     /// The number of events so far.
     pub sent: u64,
 }
 
 impl Subscribers {
+    pub fn new(pool_blocks: usize, tokens_per_block: usize) -> Self {
+        let block_bytes = size_of::<Digest>() + tokens_per_block * size_of::<Token>();
+        let max_bytes = (POOLS * pool_blocks * block_bytes).max(MIN_BYTES);
+        Self { max_bytes, queues: SlotMap::with_key(), sent: 0 }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queues.is_empty()
     }
 
     /// Adds one whose first events are `backlog`, however many those are.
     pub fn add(&mut self, capacity: usize, backlog: Vec<Event>) -> SubscriberId {
-        let events: VecDeque<_> = backlog.into_iter().map(Arc::new).collect();
-        self.queues.insert(Queue { events, capacity, missed: 0, number: 0 })
+        self.queues.insert(Queue { backlog: backlog.into(), capacity, ..Queue::default() })
     }
 
     pub fn remove(&mut self, id: SubscriberId) {
@@ -93,31 +145,32 @@ impl Subscribers {
         let event = Arc::new(event);
         self.sent += 1;
         for queue in self.queues.values_mut() {
-            if queue.events.len() >= queue.capacity {
-                queue.events.pop_front();
+            queue.events.push_back(Arc::clone(&event));
+            queue.bytes += event.bytes();
+            while queue.events.len() > queue.capacity || queue.bytes > self.max_bytes {
+                queue.pop();
                 queue.missed += 1;
             }
-            queue.events.push_back(Arc::clone(&event));
         }
     }
 
     pub fn next(&mut self, id: SubscriberId) -> Option<Numbered> {
         let queue = self.queues.get_mut(id)?;
         let (count, event) = match std::mem::take(&mut queue.missed) {
-            0 => (1, queue.events.pop_front()?),
-            missed => (missed, Arc::new(Event::Gap(missed))),
+            0 => (1, queue.pop()?),
+            missed => (missed, Arc::new(Event::Gap { missed })),
         };
         queue.number += count;
-        Some((queue.number - count, event))
+        Some(Numbered { number: queue.number - count, event })
     }
 
     /// Drops what a subscriber has not read, and numbers `events` as if it had read those instead.
     pub fn skip_to(&mut self, id: SubscriberId, events: Vec<Event>) -> Option<Vec<Numbered>> {
         let queue = self.queues.get_mut(id)?;
-        queue.events.clear();
-        queue.missed = 0;
         let first = queue.number;
-        queue.number += events.len() as u64;
-        Some((first..).zip(events.into_iter().map(Arc::new)).collect())
+        let number = first + events.len() as u64;
+        *queue = Queue { capacity: queue.capacity, number, ..Queue::default() };
+        let numbered = |(number, event)| Numbered { number, event: Arc::new(event) };
+        Some((first..).zip(events).map(numbered).collect())
     }
 }

@@ -39,6 +39,7 @@ mod digest;
 mod error;
 mod events;
 mod eviction;
+mod fingerprint;
 mod layers;
 mod plan;
 mod pool;

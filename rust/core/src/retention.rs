@@ -2,6 +2,10 @@
 //!
 //! A *claim* holds while its sequence holds the block, and then for its duration. A block's priority
 //! is its highest claim that holds, even if that is below the default, which applies without any.
+//!
+//! A node only counts the holders of its claims. So that a sequence whose claim has been replaced
+//! cannot let go of another's, replacements are numbered, and a sequence leaves alone the nodes
+//! whose claims were replaced after it opened.
 
 use std::ops::Range;
 
@@ -63,38 +67,51 @@ impl Retention {
     }
 
     /// Lays the claims out over the blocks of a sequence whose prompt has `prompt_tokens`.
-    pub(crate) fn schedule(&self, prompt_tokens: usize, tokens_per_block: usize) -> Schedule {
+    pub(crate) fn schedule(
+        &self,
+        prompt_tokens: usize,
+        tokens_per_block: usize,
+        epoch: Epoch,
+    ) -> Schedule {
         let border =
             |position: usize| position.min(prompt_tokens).next_multiple_of(tokens_per_block);
         let prompt = self.ranges.iter().map(|it| (border(it.start), border(it.end), it.claim));
         let decode = self.decode.map(|claim| (border(prompt_tokens), usize::MAX, claim));
         let spans = prompt.chain(decode).filter(|(start, end, _)| start < end);
-        Schedule(spans.map(|(start, end, claim)| TokenRange { start, end, claim }).collect())
+        let ranges = spans.map(|(start, end, claim)| TokenRange { start, end, claim }).collect();
+        Schedule { ranges, epoch }
     }
 }
 
+/// The number of times that claims have been replaced in a cache.
+pub(crate) type Epoch = u64;
+
 /// A sequence's claims, as ascending ranges that start and end on block borders.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Schedule(Vec<TokenRange>);
+pub(crate) struct Schedule {
+    ranges: Vec<TokenRange>,
+    /// When the sequence opened. A fork has that of its origin.
+    epoch: Epoch,
+}
 
 impl Schedule {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ranges.is_empty()
     }
 
     /// The claimed positions from `start` on, range by range, with their priority.
     pub fn priorities(&self, start: usize) -> impl Iterator<Item = (Priority, Range<usize>)> {
-        let ranges = self.0.iter().filter(move |range| range.end > start);
+        let ranges = self.ranges.iter().filter(move |range| range.end > start);
         ranges.map(move |range| (range.claim.priority, range.start.max(start)..range.end))
     }
 
     /// The claim on `position`, and the positions around it that have the same.
     pub fn span(&self, position: usize) -> (Option<Claim>, Range<usize>) {
-        let next = self.0.partition_point(|range| range.end <= position);
-        match self.0.get(next) {
+        let next = self.ranges.partition_point(|range| range.end <= position);
+        match self.ranges.get(next) {
             Some(range) if range.start <= position => (Some(range.claim), range.start..range.end),
             after => {
-                let start = self.0[..next].last().map_or(0, |range| range.end);
+                let start = self.ranges[..next].last().map_or(0, |range| range.end);
                 (None, start..after.map_or(usize::MAX, |range| range.start))
             }
         }
@@ -110,9 +127,14 @@ struct Level {
     until_s: f64,
 }
 
-/// The claims on a node, by ascending priority.
+/// The claims on a node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Claims(Vec<Level>);
+pub(crate) struct Claims {
+    /// By ascending priority.
+    levels: Vec<Level>,
+    /// When they were last replaced.
+    epoch: Epoch,
+}
 
 impl Claims {
     /// Those of a node that one sequence has just made.
@@ -122,33 +144,61 @@ impl Claims {
         claims
     }
 
+    /// Those that take the place of all others: at most one, whose duration starts now.
+    pub fn replacement(claim: Option<Claim>, now_s: f64, epoch: Epoch) -> Self {
+        let mut claims = Self { epoch, ..Self::held(claim) };
+        claim.into_iter().for_each(|claim| claims.let_go(claim, now_s));
+        claims
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.levels.is_empty()
+    }
+
+    /// Whether a sequence has a say in them: they have not been replaced since it opened.
+    pub fn heed(&self, schedule: &Schedule) -> bool {
+        self.epoch <= schedule.epoch
+    }
+
     pub fn priority(&self) -> Priority {
-        self.0.last().map_or(DEFAULT_PRIORITY, |level| level.priority)
+        self.levels.last().map_or(DEFAULT_PRIORITY, |level| level.priority)
     }
 
     /// When the priority will change unless something else happens first.
     pub fn deadline_s(&self) -> Option<f64> {
-        let top = self.0.last().filter(|level| level.holders == 0 && level.until_s.is_finite());
+        let top =
+            self.levels.last().filter(|level| level.holders == 0 && level.until_s.is_finite());
         top.map(|level| level.until_s)
     }
 
-    pub fn hold(&mut self, Claim { priority, .. }: Claim) {
-        match self.0.binary_search_by_key(&priority, |level| level.priority) {
-            Ok(index) => self.0[index].holders += 1,
-            Err(index) => self.0.insert(index, Level { priority, holders: 1, until_s: f64::MIN }),
-        }
+    pub fn hold(&mut self, claim: Claim) {
+        self.level(claim.priority).holders += 1;
     }
 
-    /// Starts a held claim's duration, unless the claim has been replaced meanwhile.
+    /// Starts a held claim's duration.
     pub fn let_go(&mut self, claim: Claim, now_s: f64) {
-        let is_held = |level: &&mut Level| level.priority == claim.priority && level.holders > 0;
-        if let Some(level) = self.0.iter_mut().find(is_held) {
-            level.holders -= 1;
-            level.until_s = level.until_s.max(now_s + claim.duration_s);
+        let level = self.level(claim.priority);
+        level.holders = level.holders.checked_sub(1).expect("the claim is held");
+        level.until_s = level.until_s.max(now_s + claim.duration_s);
+    }
+
+    /// Adds the claims of a node that nobody holds.
+    pub fn inherit(&mut self, other: &Self) {
+        for &Level { priority, until_s, .. } in &other.levels {
+            let level = self.level(priority);
+            level.until_s = level.until_s.max(until_s);
         }
     }
 
     pub fn expire(&mut self, now_s: f64) {
-        self.0.retain(|level| level.holders > 0 || level.until_s > now_s);
+        self.levels.retain(|level| level.holders > 0 || level.until_s > now_s);
+    }
+
+    fn level(&mut self, priority: Priority) -> &mut Level {
+        let index = self.levels.partition_point(|level| level.priority < priority);
+        if self.levels.get(index).is_none_or(|level| level.priority != priority) {
+            self.levels.insert(index, Level { priority, holders: 0, until_s: f64::MIN });
+        }
+        &mut self.levels[index]
     }
 }

@@ -1,13 +1,16 @@
 //! Looking at what is cached, and steering it, without opening a sequence.
 
+use std::ops::Range;
+
 use super::{Cache, Prompt};
 use crate::error::require;
 use crate::events::Numbered;
-use crate::tree::NodeId;
-use crate::{BlockId, Error, Priority, Result, SubscriberId};
+use crate::tree::{Found, NodeId};
+use crate::{BlockId, Error, Priority, Result, SubscriberId, fingerprint};
 
 /// Why a match is no longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reason {
     /// Only the prompt's last token is left, and that never matches.
     EndOfPrompt,
@@ -19,6 +22,10 @@ pub enum Reason {
     Differs(usize),
     /// What comes next has not been cached, or so long ago that the cache has forgotten.
     NeverSeen,
+    /// The cache reuses only whole blocks, and none is left before the prompt's last token.
+    BlockBorder,
+    /// The cache reuses nothing.
+    ReuseOff,
 }
 
 /// What opening a prompt would find.
@@ -39,57 +46,74 @@ impl Cache {
         prompt.validate()?;
         let tree = &self.tree;
         let found = tree.find_root(&prompt.scope).map(|root| tree.lookup(root, &prompt.tokens));
-        let end = found.map_or(0, |found| found.end);
-        let before = found.map_or_else(|| prompt.scope.fingerprint(), |it| tree.fingerprint_at(it));
-        let goes_on = found.is_some_and(|found| {
-            end < tree[found.node].end() || (end > 0 && !tree[found.node].children.is_empty())
-        });
-        let reason = match end {
-            _ if end > prompt.max_reuse && prompt.max_reuse < prompt.tokens.len() - 1 => {
-                Reason::MaxReuse
-            }
-            _ if end >= prompt.tokens.len() - 1 => Reason::EndOfPrompt,
-            _ if tree.was_evicted(before, &prompt.tokens, end) => Reason::Evicted,
-            _ if goes_on => Reason::Differs(end),
-            _ => Reason::NeverSeen,
-        };
-
-        let tokens = self.reusable(prompt, end);
+        let tokens = self.reusable(prompt, found.map_or(0, |found| found.end));
+        let reason = self.reason(prompt, found, tokens);
         let mut path = found.iter().flat_map(|found| tree.path(found.node)).map(|id| &tree[id]);
         let live_end = path.find(|node| node.pins > 0).map_or(0, |node| node.end());
         let live_blocks = live_end.min(tokens) / self.config.tokens_per_block;
         Ok(Match { tokens, live_blocks: live_blocks * self.config.groups.len(), reason })
     }
 
-    /// Replaces all claims on the cached blocks of a prefix by those of its retention, whose
-    /// durations start now. Returns the number of its tokens that those blocks hold.
-    pub fn retain(&mut self, prefix: &Prompt) -> Result<usize> {
-        let Some((node, tokens)) = self.cached_part(prefix)? else { return Ok(0) };
-        let schedule = prefix.retention.schedule(prefix.tokens.len(), self.config.tokens_per_block);
-        self.tree.replace_claims(node, &schedule);
-        Ok(tokens)
+    /// Why only `reusable` tokens of a prompt need no compute.
+    fn reason(&self, prompt: &Prompt, found: Option<Found>, reusable: usize) -> Reason {
+        let (tree, last) = (&self.tree, prompt.tokens.len() - 1);
+        let end = found.map_or(0, |found| found.end);
+        let at_border = !self.config.partial_reuse
+            && (1..self.config.tokens_per_block).contains(&(last - reusable));
+        let before = || match found {
+            Some(found) => tree.fingerprint_at(found),
+            None => fingerprint::of_scope(&prompt.scope),
+        };
+        let goes_on = found.is_some_and(|found| {
+            end < tree[found.node].end() || (end > 0 && !tree[found.node].children.is_empty())
+        });
+        match end {
+            _ if !self.config.reuse => Reason::ReuseOff,
+            _ if end > prompt.max_reuse && prompt.max_reuse < last => Reason::MaxReuse,
+            _ if end >= last && !at_border => Reason::EndOfPrompt,
+            _ if !at_border && tree.was_evicted(before(), &prompt.tokens, end) => Reason::Evicted,
+            _ if end < last && goes_on => Reason::Differs(end),
+            _ if at_border => Reason::BlockBorder,
+            _ => Reason::NeverSeen,
+        }
     }
 
-    /// Evicts the blocks of a prefix that nobody holds, and with them all that continues them.
-    /// Returns the number of blocks that this frees.
-    pub fn evict(&mut self, prefix: &Prompt) -> Result<usize> {
+    /// Replaces all claims on the cached blocks of a prefix that begin at or after `start` by those
+    /// of its retention, whose durations start now. Returns its tokens that those blocks hold.
+    pub fn retain(&mut self, prefix: &Prompt, start: usize) -> Result<usize> {
+        let Some((node, positions)) = self.cached_part(prefix, start)? else { return Ok(0) };
+        let schedule = self.tree.schedule(&prefix.retention, prefix.tokens.len());
+        self.tree.replace_claims(node, positions.start, &schedule);
+        Ok(positions.len())
+    }
+
+    /// Evicts the blocks of a prefix that begin at or after `start` and that nobody holds, and with
+    /// them all that continues them. Returns the number of blocks that this frees.
+    pub fn evict(&mut self, prefix: &Prompt, start: usize) -> Result<usize> {
         let before = self.tree.cached_blocks();
-        if let Some((node, _)) = self.cached_part(prefix)? {
-            self.tree.prune(node);
+        if let Some((node, positions)) = self.cached_part(prefix, start)? {
+            self.tree.prune(node, positions.start);
         }
         Ok(before - self.tree.cached_blocks())
     }
 
-    /// The node that ends with a prefix's last cached block, and the tokens that match up to there.
-    /// A block in which the prefix differs is another prompt's.
-    fn cached_part(&mut self, prefix: &Prompt) -> Result<Option<(NodeId, usize)>> {
+    /// The node that ends with a prefix's last cached block, and the positions that match in the
+    /// blocks from `start` on, if any do. A block in which the prefix differs is another prompt's.
+    fn cached_part(
+        &mut self,
+        prefix: &Prompt,
+        start: usize,
+    ) -> Result<Option<(NodeId, Range<usize>)>> {
         prefix.validate()?;
         let Some(root) = self.tree.find_root(&prefix.scope) else { return Ok(None) };
         let found = self.tree.lookup(root, &prefix.tokens);
         let differs = found.end < prefix.tokens.len() && found.end < self.tree[found.node].end();
         let end = found.end - if differs { found.end % self.config.tokens_per_block } else { 0 };
-        let hold = self.tree.cut(found.node, end);
-        Ok(Some((hold.borrowed.unwrap_or(hold.anchor), end)))
+        let start = start.min(end).next_multiple_of(self.config.tokens_per_block);
+        Ok((start < end).then(|| {
+            let hold = self.tree.cut(found.node, end);
+            (hold.borrowed.unwrap_or(hold.anchor), start..end)
+        }))
     }
 
     /// A block's priority. It is the default for a block that is free, or that does not exist.
@@ -104,7 +128,8 @@ impl Cache {
         Ok(())
     }
 
-    /// Starts a queue of up to `max_events` events. It begins with all that is cached now.
+    /// Starts a queue of up to `max_events` events, whose tokens and digests are bounded too. It
+    /// begins with all that is cached now, which counts against neither bound.
     pub fn subscribe(&mut self, max_events: usize) -> Result<SubscriberId> {
         require!(max_events > 0, "max_events must be at least 1");
         Ok(self.tree.subscribe(max_events))

@@ -63,9 +63,15 @@ pub struct Cache {
 impl Cache {
     /// Makes an empty cache.
     pub fn new(config: Config) -> Result<Self> {
+        Self::with_identity(config, Vec::new())
+    }
+
+    /// Makes an empty cache whose digests are chained to `identity`, which stands for the weights,
+    /// the layers' shapes and the dtype.
+    pub fn with_identity(config: Config, identity: Vec<u8>) -> Result<Self> {
         config.validate()?;
         Ok(Self {
-            tree: Tree::new(&config),
+            tree: Tree::new(&config, identity),
             config,
             sequences: SlotMap::with_key(),
             steps: SlotMap::with_key(),
@@ -98,11 +104,10 @@ impl Cache {
 
     /// Forgets everything. Open sequences go on, but what they compute is never reused.
     ///
-    /// `identity` replaces the [`Config`]'s, for when the weights have changed.
+    /// `identity` replaces the old one, for when the weights have changed.
     pub fn reset(&mut self, identity: Vec<u8>) {
         self.tree.clear();
-        self.tree.identity.clone_from(&identity);
-        self.config.identity = identity;
+        self.tree.identity = identity;
     }
 
     /// Looks at an open sequence.

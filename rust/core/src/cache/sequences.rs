@@ -45,7 +45,7 @@ impl Cache {
         let found = self.tree.lookup(root, &prompt.tokens);
         let cached = self.reusable(&prompt, found.end);
         let visit = self.tree.visit(found, &prompt.tokens);
-        let schedule = prompt.retention.schedule(prompt.tokens.len(), self.config.tokens_per_block);
+        let schedule = self.tree.schedule(&prompt.retention, prompt.tokens.len());
         let hold = self.tree.cut(found.node, cached);
         self.tree.acquire(hold, &schedule);
 

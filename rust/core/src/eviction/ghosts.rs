@@ -10,37 +10,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::Stamp;
-use crate::Token;
+use crate::fingerprint::Fingerprint;
 
 /// Ghosts are forgotten, oldest first, beyond this many times the pool's blocks.
 const POOLS: usize = 8;
-
-pub(crate) type Fingerprint = u32;
-
-/// The fingerprint of each block of `tokens`, which follow the block that has `before`.
-pub(crate) fn fingerprints(
-    mut before: Fingerprint,
-    tokens: &[Token],
-    tokens_per_block: usize,
-) -> impl Iterator<Item = Fingerprint> {
-    const KEYS: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93];
-    let fold = |left: u64, right: u64| {
-        let product = u128::from(left ^ KEYS[0]) * u128::from(right ^ KEYS[1]);
-        product as u64 ^ (product >> 64) as u64
-    };
-    let pair = |low: Token, high: Token| u64::from(high) << 32 | u64::from(low);
-    // Only the last step of a block waits for the block before it.
-    tokens.chunks(tokens_per_block).map(move |block| {
-        let (quads, rest) = block.as_chunks();
-        let mut state = block.len() as u64;
-        for &[first, second, third, fourth] in quads {
-            state = fold(state ^ pair(first, second), pair(third, fourth));
-        }
-        state = rest.iter().fold(state, |state, &token| fold(state, token.into()));
-        before = fold(state, before.into()) as Fingerprint;
-        before
-    })
-}
 
 #[derive(Debug)]
 struct Ghost {

@@ -10,7 +10,7 @@ mod leaves;
 use crate::tree::NodeId;
 use adaptive::Adaptive;
 pub(crate) use adaptive::Visit;
-pub(crate) use ghosts::{Fingerprint, Ghosts, fingerprints};
+pub(crate) use ghosts::Ghosts;
 pub(crate) use leaves::Leaves;
 
 /// How blocks of one priority are ordered.

@@ -3,8 +3,7 @@
 use slotmap::SecondaryMap;
 
 use super::{Found, NodeId, Tree, key, timer};
-use crate::eviction::fingerprints;
-use crate::{BlockId, Tier};
+use crate::{BlockId, Tier, fingerprint};
 
 impl Tree {
     /// Panics unless the tree is sound and pinned by exactly `holders`. Returns its blocks.
@@ -36,7 +35,7 @@ impl Tree {
             assert!(tokens < tokens_per_block || tokens.is_multiple_of(tokens_per_block));
             for group in &node.groups {
                 assert_eq!(group.tier, Tier::Device);
-                assert_eq!(group.blocks.len(), tokens.div_ceil(tokens_per_block));
+                assert_eq!(group.blocks.len(), node.blocks(tokens_per_block));
                 blocks.extend_from_slice(&group.blocks);
             }
             if node.public {
@@ -60,9 +59,10 @@ impl Tree {
     fn check_public(&self, id: NodeId) {
         let node = &self[id];
         let before = self.fingerprint_at(Found { node: id, end: node.start });
-        let expected = fingerprints(before, &node.tokens, self.tokens_per_block);
+        let expected = fingerprint::of_blocks(before, &node.tokens, self.tokens_per_block);
         assert!(expected.eq(node.fingerprints.iter().copied()));
-        let digests = if self.subscribers.is_empty() { 0 } else { node.fingerprints.len() };
+        let digests =
+            if self.subscribers.is_empty() { 0 } else { node.blocks(self.tokens_per_block) };
         assert_eq!(node.digests.len(), digests, "digests exist exactly while they are needed");
         assert!(node.claims.deadline_s().is_none_or(|deadline_s| deadline_s > self.now_s));
         let mut blocks = node.groups.iter().flat_map(|group| group.blocks.iter());

@@ -4,7 +4,7 @@
 //! highest claim is running out has one timer, and time passing touches only the timers that are due.
 
 use super::{NodeId, Tree};
-use crate::retention::{Claim, Claims, Schedule};
+use crate::retention::{Claim, Claims, Retention, Schedule};
 
 /// A deadline, as an integer that sorts like it, and the node to look at then.
 pub(super) type Timer = (i64, NodeId);
@@ -25,11 +25,20 @@ impl Tree {
         }
     }
 
+    /// Lays out the claims of a sequence that opens now.
+    pub fn schedule(&self, retention: &Retention, prompt_tokens: usize) -> Schedule {
+        retention.schedule(prompt_tokens, self.tokens_per_block, self.epoch)
+    }
+
     /// Makes a sequence's claims on the path to `id`, from position `start` on.
     pub(super) fn hold_claims(&mut self, id: NodeId, start: usize, schedule: &Schedule) {
         if !schedule.is_empty() {
             self.edit_path(id, start, schedule, |claims, claim| {
-                claim.into_iter().for_each(|claim| claims.hold(claim));
+                if let Some(claim) = claim
+                    && claims.heed(schedule)
+                {
+                    claims.hold(claim);
+                }
             });
         }
     }
@@ -39,17 +48,22 @@ impl Tree {
         let now_s = self.now_s;
         if !schedule.is_empty() {
             self.edit_path(id, 0, schedule, |claims, claim| {
-                claim.into_iter().for_each(|claim| claims.let_go(claim, now_s));
+                if let Some(claim) = claim
+                    && claims.heed(schedule)
+                {
+                    claims.let_go(claim, now_s);
+                }
             });
         }
     }
 
-    /// Puts the schedule's claims, which nobody holds, in place of all on the path to `id`.
-    pub fn replace_claims(&mut self, id: NodeId, schedule: &Schedule) {
-        let now_s = self.now_s;
-        self.edit_path(id, 0, schedule, |claims, claim| {
-            *claims = Claims::held(claim);
-            claim.into_iter().for_each(|claim| claims.let_go(claim, now_s));
+    /// Puts the schedule's claims, which nobody holds, in place of all on the path to `id`, from
+    /// position `start` on.
+    pub fn replace_claims(&mut self, id: NodeId, start: usize, schedule: &Schedule) {
+        self.epoch += 1;
+        let (now_s, epoch) = (self.now_s, self.epoch);
+        self.edit_path(id, start, schedule, |claims, claim| {
+            *claims = Claims::replacement(claim, now_s, epoch);
         });
     }
 
@@ -71,7 +85,7 @@ impl Tree {
     }
 
     /// Changes a node's claims, and all that follows from them.
-    fn edit_claims(&mut self, id: NodeId, edit: impl FnOnce(&mut Claims)) {
+    pub(super) fn edit_claims(&mut self, id: NodeId, edit: impl FnOnce(&mut Claims)) {
         let node = &mut self.nodes[id];
         let before = node.claims.priority();
         if let Some(timer) = timer(id, &node.claims) {

@@ -21,9 +21,10 @@ impl Tree {
         blocks
     }
 
-    /// Evicts the unpinned nodes on the path to `id`, and all that continues them.
-    pub fn prune(&mut self, id: NodeId) {
-        let unpinned = |&id: &NodeId| self[id].pins == 0 && self[id].parent.is_some();
+    /// Evicts the unpinned nodes on the path to `id` from `start` on, and all that continues them.
+    pub fn prune(&mut self, id: NodeId, start: usize) {
+        self.cut(id, start);
+        let unpinned = |&id: &NodeId| self[id].pins == 0 && self[id].end() > start;
         if let Some(top) = self.path(id).take_while(unpinned).last() {
             self.subtree(top).into_iter().rev().for_each(|leaf| self.shorten(leaf, usize::MAX));
         }
@@ -31,7 +32,7 @@ impl Tree {
 
     /// Evicts up to `blocks` blocks of each group from the end of an unpinned leaf.
     fn shorten(&mut self, id: NodeId, blocks: usize) {
-        let held = self[id].fingerprints.len();
+        let held = self[id].blocks(self.tokens_per_block);
         let kept = held.saturating_sub(blocks);
         let end = self[id].start + kept * self.tokens_per_block;
         let before = self.fingerprint_at(Found { node: id, end });
@@ -39,19 +40,25 @@ impl Tree {
 
         let node = &mut self.nodes[id];
         self.ghosts.add(before, &node.fingerprints[kept..], node.stamp.expect("it was released"));
-        self.cached_blocks -= (held - kept) * node.groups.len();
         if kept == 0 {
-            self.leaves.remove(id, node);
-            let parent = self.unlink(id);
-            self.discard(id);
-            return self.settle(parent);
+            return self.drop_leaf(id);
         }
+        self.cached_blocks -= (held - kept) * node.groups.len();
         node.tokens.truncate(kept * self.tokens_per_block);
         node.fingerprints.truncate(kept);
         for group in &mut node.groups {
             self.pool.give(&group.blocks[kept..]);
             group.blocks.truncate(kept);
         }
+    }
+
+    /// Frees an unpinned leaf, whose removal has been announced.
+    pub(super) fn drop_leaf(&mut self, id: NodeId) {
+        self.cached_blocks -= self[id].pool_blocks();
+        self.leaves.remove(id, &self.nodes[id]);
+        let parent = self.unlink(id);
+        self.discard(id);
+        self.settle(parent);
     }
 
     /// Evicts all that is unpinned, and hides the rest from lookups for good.

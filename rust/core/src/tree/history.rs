@@ -1,8 +1,9 @@
 //! What the tree tells the eviction policy: the past of a prompt that opens, and each release.
 
-use super::{Found, NodeId, Tree};
+use super::{Found, NodeId, Tree, key};
 use crate::Token;
-use crate::eviction::{Fingerprint, Span, Visit, fingerprints};
+use crate::eviction::{Span, Visit};
+use crate::fingerprint::{self, Fingerprint};
 
 impl Tree {
     /// Shows the policy a prompt, and how far it is cached.
@@ -28,11 +29,9 @@ impl Tree {
     /// Whether the block in which a match ends, or the start of that block, has been evicted.
     pub fn was_evicted(&self, before: Fingerprint, tokens: &[Token], matched: usize) -> bool {
         let start = matched - matched % self.tokens_per_block;
-        let mut ends = matched + 1..=tokens.len().min(start + self.tokens_per_block);
-        ends.any(|end| {
-            let mut block = fingerprints(before, &tokens[start..end], self.tokens_per_block);
-            block.any(|block| self.ghosts.starts_with(block))
-        })
+        let block = key(&tokens[start..], self.tokens_per_block);
+        let mut longer = fingerprint::of_prefixes(before, block).skip(matched - start);
+        longer.any(|block| self.ghosts.starts_with(block))
     }
 
     /// The fingerprint of the last whole block of a match, or else that of its scope.
@@ -40,7 +39,7 @@ impl Tree {
         let node = &self[found.node];
         let whole = &node.fingerprints[..(found.end - node.start) / self.tokens_per_block];
         let last = whole.last().or_else(|| self[node.parent?].fingerprints.last());
-        last.copied().unwrap_or_else(|| node.scope.fingerprint())
+        last.copied().unwrap_or_else(|| fingerprint::of_scope(&node.scope))
     }
 
     /// The prompt's blocks that are cached, and after them those that are ghosts.
@@ -48,8 +47,11 @@ impl Tree {
         let tokens_per_block = self.tokens_per_block;
         let border = found.end - found.end % tokens_per_block;
         let rest = &tokens[border..];
-        let ghosts =
-            self.ghosts.walk(fingerprints(self.fingerprint_at(found), rest, tokens_per_block));
+        let ghosts = self.ghosts.walk(fingerprint::of_blocks(
+            self.fingerprint_at(found),
+            rest,
+            tokens_per_block,
+        ));
         let mut left = rest.len();
         let ghosts: Vec<_> = (ghosts.map(|(blocks, stamp)| {
             let is_partial = left < tokens_per_block;

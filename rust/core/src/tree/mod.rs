@@ -20,6 +20,7 @@ mod lookup;
 mod node;
 mod publish;
 mod run;
+mod supersede;
 
 use std::collections::{BTreeSet, HashMap};
 use std::iter::successors;
@@ -31,7 +32,7 @@ use slotmap::SlotMap;
 use crate::events::Subscribers;
 use crate::eviction::{Ghosts, Leaves, Policy, Visit};
 use crate::pool::Pool;
-use crate::retention::Schedule;
+use crate::retention::{Epoch, Schedule};
 use crate::{Config, Scope, Token};
 use claims::{Timer, timer};
 pub(crate) use lookup::{Found, common_prefix};
@@ -61,6 +62,7 @@ pub(crate) struct Tree {
     ghosts: Ghosts,
     timers: BTreeSet<Timer>,
     now_s: f64,
+    epoch: Epoch,
 
     pub subscribers: Subscribers,
     /// What every digest is chained to.
@@ -76,7 +78,7 @@ impl Index<NodeId> for Tree {
 }
 
 impl Tree {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, identity: Vec<u8>) -> Self {
         let Config { blocks, tokens_per_block, eviction, .. } = *config;
         Self {
             pool: Pool::new(blocks),
@@ -89,8 +91,9 @@ impl Tree {
             ghosts: Ghosts::new(blocks),
             timers: BTreeSet::new(),
             now_s: 0.0,
-            subscribers: Subscribers::default(),
-            identity: config.identity.clone(),
+            epoch: 0,
+            subscribers: Subscribers::new(blocks, tokens_per_block),
+            identity,
         }
     }
 

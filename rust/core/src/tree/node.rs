@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::run::Run;
-use crate::eviction::{Fingerprint, Span, Stamp};
+use crate::eviction::{Span, Stamp};
+use crate::fingerprint::Fingerprint;
 use crate::retention::Claims;
 use crate::{BlockId, Digest, Scope, Tier, Token};
 
@@ -71,6 +72,11 @@ impl Node {
         self.start + self.tokens.len()
     }
 
+    /// The length of its run in blocks.
+    pub fn blocks(&self, tokens_per_block: usize) -> usize {
+        self.tokens.len().div_ceil(tokens_per_block)
+    }
+
     /// The blocks of all groups together.
     pub fn pool_blocks(&self) -> usize {
         self.groups.iter().map(|group| group.blocks.len()).sum()
@@ -83,9 +89,8 @@ impl Node {
 
     /// What the eviction policy sees of it.
     pub fn span(&self, tokens_per_block: usize) -> Span {
-        let tokens = self.tokens.len();
-        let is_partial = tokens < tokens_per_block;
-        Span { blocks: tokens.div_ceil(tokens_per_block), is_partial, stamp: self.stamp }
+        let is_partial = self.tokens.len() < tokens_per_block;
+        Span { blocks: self.blocks(tokens_per_block), is_partial, stamp: self.stamp }
     }
 
     /// Drops what only a public node has.

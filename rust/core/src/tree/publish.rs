@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::node::Residence;
 use super::run::Run;
 use super::{Found, Node, NodeId, Tree, key};
-use crate::eviction::{Fingerprint, Stamp, fingerprints};
+use crate::eviction::Stamp;
+use crate::fingerprint::{self, Fingerprint};
 use crate::retention::{Claims, Schedule};
 use crate::{BlockId, Tier, Token};
 
@@ -52,7 +53,8 @@ impl Tree {
             // A run that nobody else has used grows in place, so a long answer is one node.
             let node = &self[anchor];
             let is_fresh = node.pins == 1 && node.children.is_empty() && node.stamp.is_none();
-            if !(is_fresh && start > 0 && stamp.is_none() && node.claims == claims) {
+            let grows = is_fresh && start > 0 && stamp.is_none() && node.claims == claims;
+            if !grows {
                 let tokens = &offer.tokens[start..];
                 let child = self.attach(anchor, node.public.then_some(tokens), claims, stamp);
                 self.unpin(std::mem::replace(&mut anchor, child));
@@ -64,6 +66,9 @@ impl Tree {
                 offer.tables,
                 own,
             );
+            if !grows {
+                self.supersede(anchor);
+            }
         }
         anchor
     }
@@ -77,6 +82,7 @@ impl Tree {
             let listed = self[anchor].public.then_some(&offer.tokens[start..]);
             let id = self.attach(anchor, listed, Claims::held(offer.schedule.span(start).0), stamp);
             self.fill(id, offer.tokens, offer.tables, &fingerprints);
+            self.supersede(id);
             self.unpin(anchor);
             return id;
         }
@@ -118,7 +124,7 @@ impl Tree {
         }
         let end = self[anchor].end();
         let before = self.fingerprint_at(Found { node: anchor, end });
-        fingerprints(before, &tokens[end..], self.tokens_per_block).collect()
+        fingerprint::of_blocks(before, &tokens[end..], self.tokens_per_block).collect()
     }
 
     /// Adds a pinned, empty child to a pinned node. It is public if it is `listed` under its tokens.

@@ -15,7 +15,7 @@ struct Block {
 pub struct Mirror(BTreeMap<Digest, Block>);
 
 impl Mirror {
-    pub fn apply(&mut self, (_, event): Numbered, tokens_per_block: usize) {
+    pub fn apply(&mut self, Numbered { event, .. }: Numbered, tokens_per_block: usize) {
         match &*event {
             Event::Stored { digests, parent, tokens, priority, .. } => {
                 assert!(parent.is_none_or(|parent| self.0.contains_key(&parent)));
@@ -36,7 +36,7 @@ impl Mirror {
                 assert!(!parents.any(|it| digests.contains(&it)), "continuations go first");
             }
             Event::Cleared => self.0.clear(),
-            Event::Gap(_) => panic!("the queue is ample"),
+            _ => panic!("the queue is ample, but gave {event:?}"),
         }
     }
 }

@@ -131,9 +131,10 @@ impl<'a> World<'a> {
     /// Replaces the claims on a prefix, or evicts it.
     fn steer(&mut self) {
         let (_, prefix) = self.prompt();
+        let start = self.rng.usize(..2 * prefix.tokens.len()).saturating_sub(prefix.tokens.len());
         if self.rng.u8(..3) > 0 {
-            self.cache.retain(&prefix).unwrap();
-        } else if self.cache.evict(&prefix).unwrap() > 0 {
+            self.cache.retain(&prefix, start).unwrap();
+        } else if self.cache.evict(&prefix, start).unwrap() > 0 {
             self.published = Prefixes::default();
         }
     }

@@ -1,0 +1,48 @@
+//! Dropping the partial blocks that a new block begins with.
+//!
+//! Each turn of a conversation leaves a partial block, which the next turn copies and fills. The
+//! copy serves every match that the partial block would, so it takes its claims and its place.
+
+use std::ops::Bound::{Included, Unbounded};
+
+use super::{NodeId, Tree, common_prefix, key};
+
+impl Tree {
+    /// Drops the unpinned siblings that a node, which is new and pinned, begins with.
+    pub(super) fn supersede(&mut self, id: NodeId) {
+        if !self[id].public {
+            return;
+        }
+        let mut heir = id;
+        for partial in self.shorter_siblings(id) {
+            if self[partial].pins > 0 {
+                continue;
+            }
+            let claims = self[partial].claims.clone();
+            if !claims.is_empty() {
+                heir = self.border(heir, 1);
+                self.edit_claims(heir, |own| own.inherit(&claims));
+            }
+            self.announce_removed(partial, 0);
+            self.drop_leaf(partial);
+        }
+    }
+
+    /// The public siblings that are a prefix of a node's first block.
+    fn shorter_siblings(&self, id: NodeId) -> Vec<NodeId> {
+        let siblings = &self[self[id].parent.expect("it has blocks")].children;
+        let block = key(&self[id].tokens, self.tokens_per_block);
+        let (mut found, mut len) = (Vec::new(), block.len() - 1);
+        // No prefix is longer than what the nearest key before has in common with the block.
+        while let Some((edge, &sibling)) =
+            siblings.range::<[_], _>((Unbounded, Included(&block[..len]))).next_back()
+        {
+            len = common_prefix(edge, &block[..len]);
+            if len == edge.len() {
+                found.push(sibling);
+                len -= 1;
+            }
+        }
+        found
+    }
+}
