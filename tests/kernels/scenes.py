@@ -1,4 +1,4 @@
-"""Hand-made pages and rows, and dense attention in fp64 to compare a back end with.
+"""Pages and rows made without a cache, and dense attention in fp64 to compare a back end with.
 
 A `Scene` notes each row's history as a plain list of slots. The oracle reads only these lists,
 never a block table. Every slot outside them holds NaN.
