@@ -1,5 +1,6 @@
 """Text and chat messages to ids and back, on a tokenizer with one token per byte."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +8,7 @@ import tokenizers
 import transformers
 
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
+from kvgrove.models.loading import load_tokenizer
 from kvgrove.models.tokenizer import Tokenizer
 
 BOS = 256
@@ -91,7 +93,34 @@ def test_malformed_text(tokenizer):
         tokenizer.encode("a\udfff")
 
 
-def test_threads_share_a_tokenizer(tokenizer):
+def test_threads_share_a_tokenizer_that_its_owner_sets_to_truncate():
+    stock = tiny_tokenizer()
+    stock("saved with these settings", truncation=True, max_length=4, padding=False)
+    tokenizer = load_tokenizer(stock)
     texts = [f"{number} " * 200 for number in range(64)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda text: tokenizer.decode(tokenizer.encode(text)), texts)) == texts
+        round_trips = pool.map(lambda text: tokenizer.decode(tokenizer.encode(text)), texts)
+        for text in texts:
+            assert len(stock.encode(text, truncation=True, max_length=4)) == 4
+        assert list(round_trips) == texts
+
+
+def test_nothing_waits_for_a_long_encode():
+    entered, finish = threading.Event(), threading.Event()
+
+    class Slow:
+        def normalize(self, text):
+            if text.normalized == "long":
+                entered.set()
+                assert finish.wait(20)
+
+    stock = tiny_tokenizer()
+    stock.backend_tokenizer.normalizer = tokenizers.normalizers.Normalizer.custom(Slow())
+    stock.backend_tokenizer.enable_truncation(2)
+    tokenizer = Tokenizer(stock)
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(tokenizer.encode, "long")
+        assert entered.wait(20)
+        assert tokenizer.decode(tokenizer.encode("short")) == "short"
+        finish.set()
+        assert tokenizer.decode(long.result()) == "long"

@@ -1,5 +1,7 @@
 """New weights give the answers of the model that they came from. Bad ones change nothing."""
 
+from collections import UserDict
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -46,6 +48,23 @@ def test_new_weights_give_the_new_answers(family, overrides, source, tmp_path, d
         "parameters": new.named_parameters(),
     }
     model.load_weights(weights[source])
+    assert_stock_logits(model, new, 20)
+
+
+@pytest.mark.parametrize("source", ["generator", "mapping"])
+@pytest.mark.parametrize(("family", "overrides"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_weights_may_stream_through_one_buffer(family, overrides, source, tmp_path, device):
+    model, _ = load(tiny_model(family, **overrides), device=device)
+    new = tiny_model(family, seed=1, **overrides)
+    buffer = torch.empty(1 << 16, device=device)
+
+    class Received(UserDict):
+        def __getitem__(self, name):
+            weight = self.data[name]
+            return buffer[: weight.numel()].view_as(weight).copy_(weight)
+
+    received = Received(checkpoint(new, tmp_path))
+    model.load_weights(received if source == "mapping" else iter(received.items()))
     assert_stock_logits(model, new, 20)
 
 

@@ -4,6 +4,7 @@ Cheap refusals come first: the arguments, then the config, and only then are wei
 from a model's repository is never run.
 """
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -157,7 +158,7 @@ def load_tokenizer(source: object) -> Tokenizer | None:
     from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
     if isinstance(source, PreTrainedTokenizerBase):
-        return Tokenizer(source)
+        return Tokenizer(copy.deepcopy(source))
     if not isinstance(source, str | os.PathLike):
         found = type(source).__name__
         raise ArgumentTypeError(

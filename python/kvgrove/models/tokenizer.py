@@ -1,6 +1,5 @@
 """Text and chat messages to token ids, and back."""
 
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,14 +10,18 @@ if TYPE_CHECKING:
 
 
 class Tokenizer:
-    """A transformers tokenizer that threads may share."""
+    """A transformers tokenizer that threads may share. No call waits for another.
+
+    It takes `tokenizer` for its own, since anybody else's call could turn truncation on.
+    """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         # Ids may have gaps, so the tokenizer's length is no bound.
         self._max_id = max(tokenizer.get_vocab().values())
-        # Encoding resets truncation and padding, which fails while another thread is inside.
-        self._lock = threading.Lock()
+        # The first encoding turns truncation and padding off, which fails while another thread is
+        # inside. Later calls change nothing, and so need no lock.
+        self.encode("")
 
     @property
     def has_chat_template(self) -> bool:
@@ -53,10 +56,9 @@ class Tokenizer:
         Ids that the tokenizer lacks give no text: models often pad their vocabularies.
         """
         known = [token for token in token_ids if 0 <= token <= self._max_id]
-        with self._lock:
-            text = self._tokenizer.decode(
-                known, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+        text = self._tokenizer.decode(
+            known, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         return cast(str, text)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -66,10 +68,9 @@ class Tokenizer:
             raise InvalidArgumentError(
                 f"the text is not valid Unicode: character {error.start} is a lone surrogate"
             ) from None
-        with self._lock:
-            token_ids: list[int] = self._tokenizer.encode(
-                text, add_special_tokens=add_special_tokens, verbose=False
-            )
+        token_ids: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, verbose=False
+        )
         return token_ids
 
 

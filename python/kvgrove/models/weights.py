@@ -8,6 +8,7 @@ have only shapes. Then the updates run one by one, so only one joined weight exi
 
 import copy
 import re
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 _OBSOLETE_BUFFER = re.compile(
     r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)$"
 )
+
+# Sources whose tensors all exist at once. Any other runs code between two, and may reuse a buffer.
+_CONTAINERS = (list, tuple, type({}.items()), type(OrderedDict().items()))
 
 
 @dataclass(slots=True)
@@ -74,6 +78,7 @@ def _collect(named_tensors: object) -> dict[str, torch.Tensor]:
     if not isinstance(named_tensors, Iterable):
         found = type(named_tensors).__name__
         raise ArgumentTypeError(f"weights must be (name, tensor) pairs, not {found}")
+    is_streamed = type(named_tensors) not in _CONTAINERS
     given: dict[str, torch.Tensor] = {}
     for index, pair in enumerate(named_tensors):
         match pair:
@@ -86,7 +91,8 @@ def _collect(named_tensors: object) -> dict[str, torch.Tensor]:
                     raise ArgumentTypeError(f"weight {name!r} must be a plain, dense tensor")
                 if tensor.is_meta:
                     raise InvalidArgumentError(f"weight {name!r} is on the meta device")
-                given[name] = tensor
+                # The copy is on the host, since the pool has taken most of a GPU's memory.
+                given[name] = tensor.to("cpu", copy=True) if is_streamed else tensor
             case _:
                 raise ArgumentTypeError(f"item {index} of the weights is not a (name, tensor) pair")
     return given
