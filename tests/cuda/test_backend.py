@@ -36,6 +36,10 @@ def test_more_rows_share_a_prefix_than_fit_a_tile(kernels, device):
     check(kernels, device, Scene().forks(9, [1, 140, 3] * 23))
 
 
+def test_beams_share_a_split_prefix_beside_rows_too_few_to_share(kernels, device):
+    check(kernels, device, Scene().forks(2, [1, 3]).beams(9, [16, 17, 16]))
+
+
 def test_the_most_splits(kernels, device):
     check(kernels, device, Scene().sequence(17_000), Shape(2, 1))
 

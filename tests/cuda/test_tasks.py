@@ -26,7 +26,7 @@ def random_scene(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_parts_of_a_token_cover_its_history_once(seed, multiprocessors_per_head):
     rows = random_scene(seed).rows()
-    work = schedule(rows, multiprocessors_per_head)
+    work = schedule(rows, 2, multiprocessors_per_head)
     assert (work.decode_tasks["num_tokens"] == 1).all()
     assert (work.tiled_tasks["num_tokens"] <= TILE).all()
 
@@ -48,14 +48,28 @@ def test_the_parts_of_a_token_cover_its_history_once(seed, multiprocessors_per_h
 
 
 def test_a_lone_long_decode_is_split_and_a_large_batch_is_not():
-    assert len(schedule(Scene().sequence(32_768).rows(), 16).decode_tasks) >= 64
+    assert len(schedule(Scene().sequence(32_768).rows(), 2, 16).decode_tasks) >= 64
     batch = Scene()
     for _ in range(256):
         batch.sequence(1024)
-    assert len(schedule(batch.rows(), 16).merged_tokens) == 0
+    assert len(schedule(batch.rows(), 2, 16).merged_tokens) == 0
 
 
 def test_a_shared_prefix_is_read_once():
-    work = schedule(Scene().forks(64, [5] * 16).rows(), 16)
+    work = schedule(Scene().forks(64, [5] * 16).rows(), 2, 16)
     assert (work.tiled_tasks["end"] - work.tiled_tasks["begin"]).sum() == 1024
     assert (work.decode_tasks["end"] - work.decode_tasks["begin"]).tolist() == [5] * 16
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "group", "is_shared"), [(4, 7, False), (4, 8, True), (31, 1, False), (32, 1, True)]
+)
+def test_a_prefix_is_shared_only_by_enough_queries(num_rows, group, is_shared):
+    work = schedule(Scene().forks(8, [5] * num_rows).rows(), group, 16)
+    assert bool(len(work.tiled_tasks)) == is_shared
+    assert work.decode_tasks["begin"].min() == (128 if is_shared else 0)
+
+
+def test_a_shared_prefix_splits_down_to_a_tile():
+    work = schedule(Scene().forks(62, [5] * 16).rows(), 3, 44)
+    assert work.tiled_tasks["begin"].tolist() == list(range(0, 992, TILE))

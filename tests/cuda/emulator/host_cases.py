@@ -3,6 +3,7 @@
 import ctypes
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,7 +23,7 @@ def test_the_device_is_read_from_the_driver(emulated_gpu):
         Gpu(torch.device("cuda", 7))
 
 
-def test_a_step_uploads_once_and_follows_the_current_stream(
+def test_a_step_uploads_each_table_once_and_follows_the_current_stream(
     emulated_gpu, emulated_driver, monkeypatch
 ):
     scene = Scene().sequence(200).sequence(9, 4).beams(1, [2, 2])
@@ -44,12 +45,40 @@ def test_a_step_uploads_once_and_follows_the_current_stream(
     assert emulated_driver.emulator_last_stream() == first.cuda_stream
 
     monkeypatch.setattr(emulated_gpu.streams, "current", second)
+    step.write(0, layer.k, layer.v)
     for _ in range(2):
         layer.assert_attention(step.attend(0, layer.q, 0.25, None), 0.25)
     assert emulated_driver.emulator_last_stream() == second.cuda_stream
-    assert (first.waited_for, second.waited_for) == ([], [first])
-    assert [sent.buffer.streams for sent in uploads] == [[second]]
+    assert (first.waited_for, set(second.waited_for)) == ([], {first})
+    assert [sent.buffer.streams for sent in uploads] == [[second], []]
     assert emulated_driver.emulator_context_depth() == 0
+
+
+def test_each_stream_waits_for_the_last_that_touched_the_pool(emulated_gpu, monkeypatch):
+    scene = Scene().sequence(20, 4)
+    check(CudaKernels, CPU, scene)
+    layer, pairs = scene.layer(Shape(), torch.float32, CPU), np.array([[1, 0]])
+    zeroing, loop, worker = Stream(0x1000), Stream(0x2000), Stream(0x3000)
+
+    def switch_to(stream):
+        monkeypatch.setattr(emulated_gpu.streams, "current", stream)
+
+    switch_to(zeroing)
+    kernels = CudaKernels([layer.pages])
+    switch_to(loop)
+    kernels.copy_blocks(pairs)
+    switch_to(worker)
+    step = kernels.plan(scene.rows())
+    step.write(0, layer.k, layer.v)
+    step.attend(0, layer.q, 0.25, None)
+    switch_to(loop)
+    kernels.copy_slots(pairs)
+    switch_to(worker)
+    step.attend(0, layer.q, 0.25, None)
+    assert zeroing.waited_for == []
+    assert loop.waited_for == [zeroing, worker]
+    assert worker.waited_for == [loop, loop]
+    assert set(loop.kept) == set(worker.kept) == {layer.pages.data.data_ptr()}
 
 
 def test_a_refused_launch_raises_and_restores_the_context(emulated_gpu, emulated_driver):

@@ -18,10 +18,11 @@ from kvgrove.kernels.cuda import backend, compiler, gpu
 from tests.cuda.emulator import toolchain
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Stream:
     cuda_stream: int
     waited_for: list = dataclasses.field(default_factory=list)
+    kept: list = dataclasses.field(default_factory=list)
 
     def wait_stream(self, other):
         self.waited_for.append(other)
@@ -58,8 +59,11 @@ class EmulatedGpu(gpu.Gpu):
         upload.buffer = Buffer(pieces)
         return upload
 
-    def _stream(self):
+    def current_stream(self):
         return self.streams.current
+
+    def keep_for(self, stream, tensor):
+        stream.kept.append(tensor.data_ptr())
 
     def _pinned(self, size_bytes):
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu")

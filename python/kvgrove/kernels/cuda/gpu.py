@@ -80,13 +80,13 @@ class Gpu:
             host[offsets[name] : offsets[name] + array.nbytes] = array.ravel().view(np.uint8)
         buffer = pinned.to(self.device, non_blocking=True)
         addresses = {name: buffer.data_ptr() + offset for name, offset in offsets.items()}
-        return Upload(addresses, buffer, self._stream())
+        return Upload(addresses, buffer, self.current_stream())
 
     def launch(
         self, library: Library, grids: Mapping[Kernel, int], arguments: Structure, upload: Upload
     ) -> None:
         """Queue kernels in order, each on so many thread blocks. `arguments` refer to `upload`."""
-        stream = self._stream()
+        stream = self.current_stream()
         upload.use_on(stream)
         with self._current():
             for kernel, thread_blocks in grids.items():
@@ -102,6 +102,13 @@ class Gpu:
                         0,
                     )
 
+    def current_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def keep_for(self, stream: torch.cuda.Stream, tensor: torch.Tensor) -> None:
+        """Stop torch from reusing a tensor's memory, once freed, until `stream` is done."""
+        tensor.record_stream(stream)
+
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
         # A new thread has no context, and any other may have that of another device. It gets its
@@ -111,9 +118,6 @@ class Gpu:
             yield
         finally:
             call(driver.cuCtxPopCurrent)
-
-    def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.current_stream(self.device)
 
     def _pinned(self, size_bytes: int) -> torch.Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,17 +1,23 @@
 """Turns the calls of the kernel interface into grids and arguments.
 
+Kernels run on the calling thread's current stream. When that is not the last stream to have touched
+the pool, it first waits for that one, on the device. So the pool's work runs in the order of calls.
+
 The tensors made here are freed while their kernels are still queued. That is safe, since torch
 reuses their memory only for later work on the stream that both were given to.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import Structure
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvgrove.kernels.cuda.gpu import Gpu, Library
+from kvgrove.kernels.cuda.gpu import Gpu, Library, Upload
 from kvgrove.kernels.cuda.programs import (
     ATTEND_DECODE,
     ATTEND_TILED,
@@ -27,7 +33,7 @@ from kvgrove.kernels.cuda.programs import (
     Source,
     WriteArguments,
 )
-from kvgrove.kernels.cuda.tasks import schedule
+from kvgrove.kernels.cuda.tasks import Schedule, schedule
 from kvgrove.kernels.interface import Pages, Rows, StepKernels
 
 
@@ -46,6 +52,8 @@ class Launcher:
         self.pages_library = pages_library
         self.attention_library = attention_library
         self.multiprocessors_per_head = gpu.multiprocessors / min(p.num_heads for p in pages)
+        self._last_stream = gpu.current_stream()  # The caller has just zeroed the pool on it.
+        self._lock = threading.Lock()
 
     def plan(self, rows: Rows) -> StepKernels:
         return _Step(self, rows)
@@ -56,6 +64,20 @@ class Launcher:
     def copy_slots(self, pairs: NDArray[np.int64]) -> None:
         self._copy(COPY_SLOTS, pairs)
 
+    def launch(
+        self, library: Library, grids: Mapping[Kernel, int], arguments: Structure, upload: Upload
+    ) -> None:
+        """Queue kernels behind all the earlier work on the pool."""
+        stream = self.gpu.current_stream()
+        # A wait covers only what has been queued, so no thread may come between the two.
+        with self._lock:
+            if stream.cuda_stream != self._last_stream.cuda_stream:
+                stream.wait_stream(self._last_stream)
+                for pages in self.pages:
+                    self.gpu.keep_for(stream, pages.data)
+                self._last_stream = stream
+            self.gpu.launch(library, grids, arguments, upload)
+
     def _copy(self, kernel: Kernel, pairs: NDArray[np.int64]) -> None:
         if len(pairs) == 0:
             return
@@ -63,27 +85,40 @@ class Launcher:
         upload = self.gpu.upload(layers=layers, pairs=pairs)
         arguments = CopyArguments(**upload.addresses, num_layers=len(self.pages))
         grids = {kernel: len(pairs) * len(self.pages)}
-        self.gpu.launch(self.pages_library, grids, arguments, upload)
+        self.launch(self.pages_library, grids, arguments, upload)
+
+
+class _Plan(NamedTuple):
+    """A step's attention, for the layers with a given number of query heads per KV head."""
+
+    work: Schedule
+    tables: AttentionArguments
+    upload: Upload
+
+
+def _plan(launcher: Launcher, rows: Rows, group: int) -> _Plan:
+    work = schedule(rows, group, launcher.multiprocessors_per_head)
+    tables = {
+        "decode_tasks": work.decode_tasks,
+        "tiled_tasks": work.tiled_tasks,
+        "part_starts": work.part_starts,
+        "merged_tokens": work.merged_tokens,
+        "block_table": rows.block_table,
+    }
+    strides = {"block_table_stride": rows.block_table.shape[1]}
+    if (beams := rows.indirection) is not None:
+        tables |= {"beam_table": beams.table, "beam_starts": beams.starts}
+        strides |= {"beam_table_stride": beams.table.shape[1]}
+    upload = launcher.gpu.upload(**tables)
+    return _Plan(work, AttentionArguments(**upload.addresses, **strides), upload)
 
 
 class _Step:
     def __init__(self, launcher: Launcher, rows: Rows) -> None:
         self._launcher = launcher
-        self._schedule = work = schedule(rows, launcher.multiprocessors_per_head)
-        tables = {
-            "decode_tasks": work.decode_tasks,
-            "tiled_tasks": work.tiled_tasks,
-            "part_starts": work.part_starts,
-            "merged_tokens": work.merged_tokens,
-            "block_table": rows.block_table,
-        }
-        strides = {"block_table_stride": rows.block_table.shape[1]}
-        if (beams := rows.indirection) is not None:
-            tables |= {"beam_table": beams.table, "beam_starts": beams.starts}
-            strides |= {"beam_table_stride": beams.table.shape[1]}
-        self._upload = launcher.gpu.upload(slots=rows.slots, **tables)
-        addresses = {name: self._upload.addresses[name] for name in tables}
-        self._tables = AttentionArguments(**addresses, **strides)
+        self._rows = rows
+        self._slots = launcher.gpu.upload(slots=rows.slots)
+        self._plans: dict[int, _Plan] = {}  # By group, which only the queries tell.
 
     def write(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
         launcher = self._launcher
@@ -92,26 +127,29 @@ class _Step:
             layer=_layer(launcher.pages[layer]),
             keys=_source(k),
             values=_source(v),
-            slots=self._upload.addresses["slots"],
+            slots=self._slots.addresses["slots"],
         )
-        launcher.gpu.launch(launcher.pages_library, {WRITE_SLOTS: len(k)}, arguments, self._upload)
+        launcher.launch(launcher.pages_library, {WRITE_SLOTS: len(k)}, arguments, self._slots)
 
     def attend(
         self, layer: int, q: torch.Tensor, scale: float, softcap: float | None
     ) -> torch.Tensor:
-        launcher, work = self._launcher, self._schedule
+        launcher = self._launcher
         pages = launcher.pages[layer]
         num_tokens, num_heads, _ = q.shape
         group = num_heads // pages.num_heads
         shape = Shape(q.dtype, pages.key_dim, pages.value_dim, pages.tokens_per_block, group)
         library = launcher.attention_library(shape)
+        if group not in self._plans:
+            self._plans[group] = _plan(launcher, self._rows, group)
+        work, tables, upload = self._plans[group]
 
         q = _with_rows_aligned(q, math.gcd(16, pages.key_dim * q.itemsize))
         output = q.new_empty((num_tokens, num_heads, pages.value_dim))
         parts = q.new_empty(
             (int(work.part_starts[-1]), num_heads, shape.part_floats), dtype=torch.float32
         )
-        arguments = AttentionArguments.from_buffer_copy(self._tables)
+        arguments = AttentionArguments.from_buffer_copy(tables)
         arguments.pool, arguments.num_kv_heads = pages.data.data_ptr(), pages.num_heads
         arguments.queries = q.data_ptr()
         arguments.query_token_stride, arguments.query_head_stride, _ = q.stride()
@@ -122,7 +160,7 @@ class _Step:
             ATTEND_DECODE: len(work.decode_tasks) * pages.num_heads * shape.decode_slices,
             MERGE_PARTS: len(work.merged_tokens) * num_heads,
         }
-        launcher.gpu.launch(library, grids, arguments, self._upload)
+        launcher.launch(library, grids, arguments, upload)
         return output
 
 

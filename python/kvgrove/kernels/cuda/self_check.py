@@ -12,7 +12,7 @@ import torch
 
 from kvgrove.errors import DeviceError
 from kvgrove.kernels.cuda.programs import Shape
-from kvgrove.kernels.cuda.tasks import MIN_SPLIT_POSITIONS
+from kvgrove.kernels.cuda.tasks import MIN_SHARED_QUERIES, MIN_SPLIT_POSITIONS
 from kvgrove.kernels.interface import Indirection, Kernels, Pages, Rows
 
 _Backend = Callable[[Sequence[Pages]], Kernels]
@@ -49,7 +49,7 @@ def check_moves(backend: _Backend, device: torch.device) -> None:
 
 def check_attention(backend: _Backend, device: torch.device, shape: Shape) -> None:
     """Check a step that takes every path, with NaN in each slot that it must not read."""
-    rows, histories = _every_path(shape.tokens_per_block)
+    rows, histories = _every_path(shape.tokens_per_block, shape.group)
     generator = torch.Generator().manual_seed(0)
     dims = (shape.key_dim, shape.value_dim)
     size = (int(rows.block_table.max()) + 1, _KV_HEADS * shape.tokens_per_block * sum(dims))
@@ -79,7 +79,7 @@ def check_attention(backend: _Backend, device: torch.device, shape: Shape) -> No
             )
 
 
-def _every_path(tokens_per_block: int) -> tuple[Rows, list[list[int]]]:
+def _every_path(tokens_per_block: int, group: int) -> tuple[Rows, list[list[int]]]:
     """Return a step, and the slots that each of its rows should read."""
     free_blocks = itertools.count(1)
 
@@ -93,12 +93,15 @@ def _every_path(tokens_per_block: int) -> tuple[Rows, list[list[int]]]:
     first, second = take(2), take(2)
     tables = [take(5), long, take(3), long, prompt + first, prompt + second]
     histories = [*tables[:4], [*prompt, second[0], first[1]], [*prompt, first[0], second[1]]]
-    rows = _rows(tables, counts=[5, 4, 1, 1, 1, 1], tokens_per_block=tokens_per_block)
-    beam_table = np.array([[0, 0]] * 4 + [[5, 4], [4, 5]], np.int32)
-    beam_starts = np.array([*rows.seq_lens[:4], len(prompt), len(prompt)], np.int32)
+    # Further rows make the beams' prompt worth sharing.
+    forks = [prompt + first] * max(0, -(-MIN_SHARED_QUERIES // group) - 2)
+    tables, histories = tables + forks, histories + forks
+    rows = _rows(tables, [5, 4] + [1] * (len(tables) - 2), tokens_per_block)
+    beam_table, beam_starts = np.zeros((len(tables), 2), np.int32), rows.seq_lens.copy()
+    beam_table[4:6], beam_starts[4:6] = [[5, 4], [4, 5]], len(prompt)
     return dataclasses.replace(
         rows,
-        shared_prefixes=np.array([[4, 2, len(prompt)]], np.int32),
+        shared_prefixes=np.array([[4, len(tables) - 4, len(prompt)]], np.int32),
         indirection=Indirection(beam_table, beam_starts),
     ), histories
 

@@ -1,6 +1,6 @@
 """Cuts a step's attention into tasks: some tokens against a range of one row's positions.
 
-1. A prefill, and a prefix that several rows share, go to the tiled kernel, `TILE` tokens a task.
+1. A prefill, and a prefix that enough rows share, go to the tiled kernel, `TILE` tokens a task.
 2. What is left to each row of one token, after any shared prefix, goes to the decode kernel.
 3. Tasks that are too few to fill the GPU are split along the context.
 
@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 
 from kvgrove.kernels.cuda.programs import TILE, Task
 from kvgrove.kernels.interface import Rows
+
+MIN_SHARED_QUERIES = TILE // 2
+"""Per KV head. Fewer leave most of a tile idle, so such rows read their prefix one by one."""
 
 MIN_SPLIT_POSITIONS = 2 * TILE
 _MAX_SPLITS = 128  # One thread merges them in turn.
@@ -37,25 +40,30 @@ class Schedule:
     """`[tokens + 1]`: where each token's parts begin. Only `merged_tokens` have any."""
 
 
-def schedule(rows: Rows, multiprocessors_per_head: float) -> Schedule:
+def schedule(rows: Rows, group: int, multiprocessors_per_head: float) -> Schedule:
+    """Return the tasks for a layer with `group` query heads per KV head."""
     starts, lengths = rows.query_starts, rows.seq_lens
     counts = np.diff(starts)
     covered = np.zeros(starts[-1], np.int32)  # Per token: the positions that have their tasks,
     parts = np.zeros(starts[-1], np.int32)  # and how many tasks these are.
 
-    tiled = _tiled_spans(rows, counts)
+    tiled = _tiled_spans(rows, counts, group)
     if len(tiled):
         span, index = _expand(tiled["num_tokens"])
         tokens = tiled["first_token"][span] + index
         covered[tokens] = tiled["end"][span]
-        tiled, splits = _split_context(tiled, _TILED_LOAD * multiprocessors_per_head)
+        # The rows of a shared prefix are merged in any case, so a part costs them less.
+        shortest = np.where(counts[tiled["row"]] == 1, TILE, MIN_SPLIT_POSITIONS)
+        tiled, splits = _split_context(tiled, shortest, _TILED_LOAD * multiprocessors_per_head)
         parts[tokens] = splits[span]
 
     row = np.flatnonzero(counts == 1)
     tokens, ends = starts[row], lengths[row]
     decode = _tasks(row, first_token=tokens, num_tokens=1, position=ends - 1, end=ends)
     decode["begin"], decode["part"] = covered[tokens], parts[tokens]
-    decode, splits = _split_context(decode, _DECODE_LOAD * multiprocessors_per_head)
+    decode, splits = _split_context(
+        decode, MIN_SPLIT_POSITIONS, _DECODE_LOAD * multiprocessors_per_head
+    )
     parts[tokens] += splits
 
     parts[parts == 1] = 0
@@ -64,10 +72,11 @@ def schedule(rows: Rows, multiprocessors_per_head: float) -> Schedule:
     return Schedule(decode, tiled, np.flatnonzero(parts).astype(np.int32), part_starts)
 
 
-def _tiled_spans(rows: Rows, counts: _Integers) -> _Tasks:
+def _tiled_spans(rows: Rows, counts: _Integers, group: int) -> _Tasks:
     """Return the prefills and shared prefixes, each cut into runs of at most `TILE` tokens."""
     prefill = np.flatnonzero(counts > 1)
-    first_row, num_rows, common = rows.shared_prefixes.T
+    shared = rows.shared_prefixes
+    first_row, num_rows, common = shared[shared[:, 1] * group >= MIN_SHARED_QUERIES].T
     row = np.concatenate([prefill, first_row])
     sizes = np.concatenate([counts[prefill], num_rows])
     ends = np.concatenate([rows.seq_lens[prefill], common])
@@ -87,13 +96,15 @@ def _tiled_spans(rows: Rows, counts: _Integers) -> _Tasks:
     )
 
 
-def _split_context(spans: _Tasks, wanted_tokens: float) -> tuple[_Tasks, _Integers]:
+def _split_context(
+    spans: _Tasks, min_positions: _Integers | int, wanted_tokens: float
+) -> tuple[_Tasks, _Integers]:
     """Split spans into tasks of like length, with about `wanted_tokens` tokens in all.
 
     Return the tasks, and how many each span has become.
     """
     lengths = (spans["end"] - spans["begin"]).astype(np.int64)
-    target = max(MIN_SPLIT_POSITIONS, int(lengths @ spans["num_tokens"] / wanted_tokens))
+    target = np.maximum(min_positions, int(lengths @ spans["num_tokens"] / wanted_tokens))
     splits = np.minimum(_ceil_div(lengths, target), _MAX_SPLITS)
     step = _ceil_div(lengths, splits * TILE) * TILE
     splits = _ceil_div(lengths, step)
