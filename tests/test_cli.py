@@ -2,12 +2,14 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 import transformers
 
+from kvgrove.cli import terminal
 from kvgrove.cli.main import main
 from tests.decoding.test_text import byte_level
 from tests.tiny import stock_greedy, tiny_model
@@ -72,13 +74,40 @@ def test_sampling_and_beam_flags(chat, capsys):
         (["--temperature", "-1", "Hi"], "temperature"),
         (["--beams", "2", "--top-k", "3", "Hi"], "--top-k"),
         (["x" * 3000], "context"),
-        ([""], "empty"),
+        (["Hi", "x" * 3000, "Hi"], "kvgrove: prompt 2: the prompt has"),
+        (["--model", "./no-such-folder", ""], "the prompt is empty"),
+        (["--model", "./no-such-folder", "Hi", ""], "prompt 2 is empty"),
     ],
 )
 def test_an_error_is_one_line(chat, capsys, arguments, cause):
     status, out, err = generate(capsys, *chat[0], *arguments)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
+
+
+def test_ctrl_c_ends_the_line(chat, capsys, monkeypatch):
+    write, interrupts = terminal.write, [signal.SIGINT]
+
+    def write_and_interrupt(text):
+        write(text.replace("\n", "") if interrupts else text)
+        if interrupts:
+            signal.raise_signal(interrupts.pop())
+
+    monkeypatch.setattr(terminal, "write", write_and_interrupt)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    try:
+        status, out, err = generate(capsys, *chat[0], "--max-tokens", "500", "Hi")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (status, out[-1:], err) == (130, "\n", "")
+
+
+def test_progress_returns_after_each_answer(chat, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(terminal, "write", lambda text: sys.stderr.write(text))
+    screen = generate(capsys, *chat[0], "-n", "2", "One?", "Two?")[2]
+    assert "of 2 answered" in screen[screen.index("> One?") : screen.index("> Two?")]
 
 
 @pytest.mark.weights

@@ -87,6 +87,22 @@ def test_text_without_a_model_is_estimated_and_says_so(tmp_path, capsys):
     assert "estimated at 4 bytes" in err
 
 
+def test_empty_records_are_counted(tmp_path, capsys):
+    rows = [[7], "", {"messages": []}, {"prompt": "", "token_ids": [5, 6]}]
+    (log := tmp_path / "log").write_text(json_lines(rows))
+    assert run(capsys, log, "--tokens-per-block", 1)[2].splitlines()[-2:] == [
+        "Skipped 3 empty records.",
+        "1 request with 1 prompt token, of which 1 is distinct. Blocks hold 1 token.",
+    ]
+
+
+def test_a_plot_leaves_a_margin_beside_its_last_label(trace, model, tmp_path, capsys):
+    image = pytest.importorskip("matplotlib.image")
+    flags = "--model", model, "--sizes", "1M,400001GiB", "--plot", tmp_path / "curve.png"
+    assert run(capsys, *trace, *flags)[0] == 0
+    assert (image.imread(tmp_path / "curve.png")[:, -20:] == 1).all()
+
+
 def test_a_plot_is_drawn(trace, tmp_path, capsys):
     image = pytest.importorskip("matplotlib.image")
     assert run(capsys, *trace, "--plot", tmp_path / "curve.png")[0] == 0
@@ -113,6 +129,8 @@ def test_a_missing_extra_is_named_first(tmp_path, monkeypatch, capsys):
         ("--sizes 1M,lots", "not 'lots'"),
         ("--sizes=-5", "not '-5'"),
         ("--sizes ,", "not ','"),
+        ("--sizes 131,072", "072 begins with a zero: commas separate sizes"),
+        ("--sizes 1,000,000", "000 begins with a zero"),
         ("--sizes 15", "less than one block of 16"),
         ("--policy lru,fifo", "not 'fifo'"),
         ("--tokens-per-block 24", "power of two, not 24"),
@@ -131,13 +149,13 @@ def test_a_file_that_cannot_be_read_gets_one_line(tmp_path, capsys):
     assert run(capsys, tmp_path) == (1, "", f"kvgrove: cannot read {tmp_path}: Is a directory\n")
 
 
-def test_a_pipe_is_read_before_torch_is_loaded():
+def test_a_pipe_is_replayed_without_torch():
     script = "import sys, kvgrove.cli.main as m; m.main(); print('torch' in sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", script, "replay", "-"],
-        input=gzip.compress(b'"Hi"\noops\n'),
+        input=gzip.compress(b'"Hi"\n"Hi"\n'),
         capture_output=True,
         check=True,
     )
-    assert done.stdout == b"False\n"
-    assert done.stderr.startswith(b"kvgrove: -: line 2: not valid JSON")
+    assert done.stdout.endswith(b"%\nFalse\n")
+    assert b"2 requests" in done.stderr

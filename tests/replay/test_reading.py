@@ -147,6 +147,45 @@ def test_tools_calls_and_images_tell_prompts_apart():
     assert max(map(len, found)) < 100
 
 
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Add", "input": "1 2", "output": "3", "text": "all"}, "Add\n\n1 2"),
+        ({"instruction": "Add", "input": ""}, "Add"),
+        ({"instruction": "Add"}, "Add"),
+        ({"prompt": "Hi", "token_ids": [5, 6]}, "Hi"),
+        ({"messages": [USER], "token_ids": [5, 6]}, "user: Hi\n\nassistant:"),
+        ({"prompt": "Hi", "messages": [], "prompt_token_ids": []}, "Hi"),
+    ],
+)
+def test_the_prompt_is_found_among_other_keys(row, expected):
+    assert texts(json.dumps(row)) == [expected]
+
+
+def test_calls_and_their_outputs_are_turns():
+    call = {"name": "f", "arguments": "x"}
+    chat = [
+        USER,
+        {"role": "assistant", "content": None, "function_call": call},
+        {"role": "function", "content": "7"},
+    ]
+    items = [
+        USER,
+        {"type": "function_call", "call_id": "1", **call},
+        {"type": "function_call_output", "call_id": "1", "output": "7"},
+    ]
+    expected = f"user: Hi\n\nassistant: {json.dumps(call)}\n\ntool: 7\n\nassistant:"
+    assert texts(json_lines([{"messages": chat}, {"body": {"input": items}}])) == [expected] * 2
+    others = [{"type": "reasoning", "id": "a"}, {"type": "reasoning", "id": "b"}]
+    others.append({"role": "assistant", "content": None})
+    assert len(set(texts(json_lines({"input": [USER, it]} for it in others)))) == 3
+
+
+def test_content_that_is_nested_too_deep_is_refused():
+    with pytest.raises(InvalidArgumentError, match=r"^line 2: it is nested too deep"):
+        read('"Hi"\n{"messages": [{"role": "user", "content": ' + "[" * 900 + "]" * 900 + "}]}")
+
+
 def test_each_human_turn_of_sharegpt_is_a_request():
     turns = [("human", "A"), ("gpt", "B \ud83d"), ("Human", "C"), ("gpt", "D")]
     chats = [[{"from": who, "value": text} for who, text in it] for it in (turns, [], turns[1:2])]

@@ -5,14 +5,15 @@ import asyncio
 import json
 import sys
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 
 from kvgrove.cli import terminal
 from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.intake import Prompt
 from kvgrove.engine.ticket import Stream
-from kvgrove.errors import InvalidArgumentError
+from kvgrove.errors import InvalidArgumentError, KVGroveError
 from kvgrove.models.loading import load
 from kvgrove.request.beam_search import BeamSearch
 from kvgrove.request.result import Result
@@ -43,7 +44,7 @@ def generate(args: argparse.Namespace) -> None:
     reused = sum(result.cached_tokens for result in results)
     asked = sum(result.prompt_tokens for result in results)
     print(
-        f"{tokens:,} new tokens in {elapsed_s:.1f} s, prefill included: "
+        f"{terminal.counted(tokens, 'new token')} in {elapsed_s:.1f} s, prefill included: "
         f"{tokens / elapsed_s:,.1f} tokens per second. "
         f"{reused:,} of {asked:,} prompt tokens were reused.",
         file=sys.stderr,
@@ -66,8 +67,6 @@ def _decoding(args: argparse.Namespace) -> Sampling | BeamSearch:
 
 
 def _prompt(system: str | None, text: str, is_chat: bool) -> Prompt:
-    if not text:
-        raise InvalidArgumentError("a prompt is empty")
     if not is_chat:
         return text if system is None else f"{system}\n\n{text}"
     messages = [] if system is None else [{"role": "system", "content": system}]
@@ -78,19 +77,35 @@ async def _answer(
     engine: Engine, prompts: list[Prompt], decoding: Sampling | BeamSearch, args: argparse.Namespace
 ) -> list[Result]:
     async with engine, AsyncExitStack() as stack:
+        streams = []
         async with engine.paused():
-            streams = [
-                await stack.enter_async_context(engine.stream(it, decoding)) for it in prompts
-            ]
+            for index, prompt in enumerate(prompts):
+                with _naming_prompt(index, len(prompts)):
+                    streams.append(await stack.enter_async_context(engine.stream(prompt, decoding)))
         meter = stack.enter_context(terminal.progress("Generating", total=len(prompts)))
         stack.callback(asyncio.create_task(_show_progress(engine, meter, len(prompts))).cancel)
-        if not args.json:
-            is_single = isinstance(decoding, Sampling) and decoding.n == 1
-            for text, stream in zip(args.prompts, streams, strict=True):
-                heading = f"> {text}\n" if len(prompts) > 1 else ""
-                await (_print_deltas if is_single else _print_outputs)(heading, stream, meter)
-                terminal.write("\n" if heading else "")
-        return [await stream.result() for stream in streams]
+        is_single = isinstance(decoding, Sampling) and decoding.n == 1
+        results = []
+        for index, stream in enumerate(streams):
+            with _naming_prompt(index, len(prompts)):
+                if not args.json:
+                    meter.show()
+                    heading = f"> {args.prompts[index]}\n" if len(prompts) > 1 else ""
+                    await (_print_deltas if is_single else _print_outputs)(heading, stream, meter)
+                    terminal.write("\n" if heading else "")
+                results.append(await stream.result())
+        return results
+
+
+@contextmanager
+def _naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """Say which prompt an error is about, if there are several."""
+    try:
+        yield
+    except KVGroveError as error:
+        if num_prompts == 1:
+            raise
+        raise KVGroveError(f"prompt {index + 1}: {error}") from error
 
 
 async def _show_progress(engine: Engine, meter: terminal.Meter, requests: int) -> None:
@@ -104,11 +119,16 @@ async def _show_progress(engine: Engine, meter: terminal.Meter, requests: int) -
 
 
 async def _print_deltas(heading: str, stream: Stream, meter: terminal.Meter) -> None:
-    async for delta in stream:
-        meter.clear()
-        terminal.write(heading + delta.text)
-        heading = ""
-    terminal.write("\n")
+    has_begun = False
+    try:
+        async for delta in stream:
+            meter.clear()
+            has_begun = True
+            terminal.write(heading + delta.text)
+            heading = ""
+    finally:  # Also after Ctrl-C or an error.
+        if has_begun:
+            terminal.write("\n")
 
 
 async def _print_outputs(heading: str, stream: Stream, meter: terminal.Meter) -> None:

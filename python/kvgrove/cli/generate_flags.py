@@ -2,6 +2,8 @@
 
 import argparse
 
+from kvgrove.errors import InvalidArgumentError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -51,6 +53,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    if "" in args.prompts:
+        which = f"prompt {args.prompts.index('') + 1}" if len(args.prompts) > 1 else "the prompt"
+        raise InvalidArgumentError(f"{which} is empty")
+
     from kvgrove.cli.generate import generate  # It loads torch.
 
     generate(args)

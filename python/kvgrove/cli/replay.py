@@ -1,16 +1,15 @@
-"""`kvgrove replay`. torch is loaded last, so that a mistake in a flag or the file shows at once."""
+"""`kvgrove replay`. Only `--model` loads torch, which takes longer than most replays."""
 
 import argparse
-import gc
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from kvgrove import checks
 from kvgrove.cli import terminal
 from kvgrove.cli.replay_flags import POLICIES
+from kvgrove.cli.terminal import counted
 from kvgrove.config import CacheConfig
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.replay.ceiling import find_ceiling
@@ -18,6 +17,7 @@ from kvgrove.replay.encoders import Encoder, EstimatingEncoder, ModelEncoder
 from kvgrove.replay.plot import check_plot, save_plot
 from kvgrove.replay.reading import read_workload
 from kvgrove.replay.report import Report
+from kvgrove.replay.simulation import replay_hits
 from kvgrove.replay.sizes import format_bytes, format_tokens, parse_size, sizes_up_to
 from kvgrove.replay.workload import Workload
 
@@ -29,17 +29,21 @@ def replay(args: argparse.Namespace) -> None:
     if args.plot:
         check_plot(args.plot)
     token_bytes = _token_bytes(args.model, args.dtype)
-    sizes = sorted({_size(text, token_bytes, block) for text in args.sizes or ()})
+    sizes = _sizes(args.sizes or [], token_bytes, block)
 
     encoder = EstimatingEncoder() if args.model is None else ModelEncoder(args.model)
     workload = _read(args.trace, encoder, args.trace_block_tokens)
     if isinstance(encoder, EstimatingEncoder) and encoder.was_used:
         _note("Tokens are estimated at 4 bytes of text each. --model NAME counts them exactly.")
+    if workload.empty_records:
+        _note(f"Skipped {counted(workload.empty_records, 'empty record')}.")
     with terminal.progress("Finding the ceiling"):
         ceiling = find_ceiling(workload)
     _note(
-        f"{len(workload.prompts):,} requests with {workload.total_tokens:,} prompt tokens, of "
-        f"which {ceiling.distinct_tokens:,} are distinct. Blocks hold {block:,} tokens."
+        f"{counted(len(workload.prompts), 'request')} with "
+        f"{counted(workload.total_tokens, 'prompt token')}, of which {ceiling.distinct_tokens:,} "
+        f"{'is' if ceiling.distinct_tokens == 1 else 'are'} distinct. "
+        f"Blocks hold {counted(block, 'token')}."
     )
 
     sizes = sizes or sizes_up_to(ceiling.distinct_tokens, block)
@@ -55,7 +59,8 @@ def replay(args: argparse.Namespace) -> None:
     )
     terminal.write(f"{report.as_json() if args.json else report.as_table()}\n")
     if args.plot:
-        save_plot(report, f"{Path(args.trace).name}, in blocks of {block:,} tokens", args.plot)
+        title = f"{Path(args.trace).name}, in blocks of {counted(block, 'token')}"
+        save_plot(report, title, args.plot)
 
 
 def _note(text: str) -> None:
@@ -79,10 +84,14 @@ def _token_bytes(model: str | None, dtype: str | None) -> int | None:
     return footprint.token_bytes
 
 
-def _size(text: str, token_bytes: int | None, block: int) -> int:
-    if (tokens := parse_size(text, token_bytes)) < block:
-        raise InvalidArgumentError(f"the size {text} is less than one block of {block} tokens")
-    return checks.integer("each of --sizes", tokens)
+def _sizes(texts: list[str], token_bytes: int | None, block: int) -> list[int]:
+    sizes = {parse_size(text, token_bytes): text for text in texts}
+    for tokens, text in sizes.items():
+        if tokens < block:
+            raise InvalidArgumentError(
+                f"the size {text} is less than one block of {counted(block, 'token')}"
+            )
+    return sorted(checks.integer("each of --sizes", tokens) for tokens in sizes)
 
 
 def _read(name: str, encoder: Encoder, trace_block_tokens: int) -> Workload:
@@ -110,9 +119,6 @@ def _hit_rates(
     with terminal.progress(
         "Replaying", len(policies) * len(sizes) * len(workload.prompts)
     ) as meter:
-        _load_torch()
-        from kvgrove.replay.simulation import replay_hits
-
         for policy in policies:
             for size in sizes:
                 config = CacheConfig(max_tokens=size, tokens_per_block=block, eviction=policy)
@@ -123,15 +129,3 @@ def _hit_rates(
                     meter.update(done := done + 1)
                 rates[policy].append(hit_tokens / workload.total_tokens)
     return rates
-
-
-def _load_torch() -> None:
-    """Hide what the import makes from the collector, whose scans of it can outlast a replay."""
-    # With transformers comes triton, which reports its objects as leaks if they are frozen.
-    if "torch" not in sys.modules:
-        gc.disable()
-        try:
-            import_module("torch")
-            gc.freeze()
-        finally:
-            gc.enable()

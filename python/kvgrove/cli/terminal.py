@@ -20,6 +20,11 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+def counted(number: int, noun: str) -> str:
+    """Return "1 request" or "1,000 requests"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 class Meter:
     """One line of progress, which is shown only on a terminal."""
 
@@ -36,10 +41,14 @@ class Meter:
             disable=not console.is_terminal,
         )
         self._task = self._progress.add_task(label, total=total)
+        self.show()
+
+    def show(self) -> None:
         self._progress.start()
 
     def update(self, completed: float, label: str | None = None) -> None:
-        self._progress.update(self._task, completed=completed, description=label)
+        if not self._progress.disable:
+            self._progress.update(self._task, completed=completed, description=label)
 
     def clear(self) -> None:
         if self._progress.live.is_started:

@@ -28,7 +28,8 @@ def is_message(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     keys = set(map(_snake_case, value))
-    return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
+    has_content = bool(keys & {"content", "tool_calls", "function_call"})
+    return keys >= {"from", "value"} or ("role" in keys and has_content)
 
 
 def is_number(value: object) -> bool:

@@ -17,10 +17,19 @@ from kvgrove.replay.encoders import Chat, Encoder
 from kvgrove.replay.fields import as_integer, fields_of, is_number, unexpected
 from kvgrove.replay.workload import Ids
 
-# The first key that a record has counts, so token ids win over the text that they came from.
-_TOKEN_KEYS = ("prompt_token_ids", "input_ids", "token_ids")
-_PROMPT_KEYS = ("prompt", "input", "text")
-_KEYS = (*_TOKEN_KEYS, "conversations", "messages", *_PROMPT_KEYS, "conversation", "tokens")
+# The first that is not empty counts, so token ids win over the text that they came from.
+_KEYS = (
+    "prompt_token_ids",
+    "input_ids",
+    "conversations",
+    "messages",
+    "prompt",
+    "instruction",
+    "input",
+)
+# Beside one of those, these hold something else, such as the answer.
+_VAGUE_KEYS = ("token_ids", "text", "conversation", "tokens")
+_TOKEN_KEYS = ("prompt_token_ids", "input_ids", "token_ids", "tokens")
 _ROLES = {
     "human": "user",
     "developer": "system",
@@ -40,12 +49,7 @@ def request_fields(record: object) -> dict[str, object]:
 
 def logged_prompts(fields: dict[str, object], encoder: Encoder) -> Iterator[Ids]:
     """Yield the tokens of each request that a record holds."""
-    key = next((key for key in _KEYS if key in fields), None)
-    if key is None:
-        others = f", only {reprlib.repr(list(fields))}" if fields else ""
-        raise InvalidArgumentError(
-            f"it has no hash_ids, prompt, messages, conversations or prompt_token_ids{others}"
-        )
+    key = _prompt_key(fields)
     value, preamble = fields[key], _preamble(fields)
     if key in ("conversations", "conversation"):
         chat = _chat(key, value, preamble)
@@ -54,14 +58,27 @@ def logged_prompts(fields: dict[str, object], encoder: Encoder) -> Iterator[Ids]
                 yield encoder.encode_chat(chat[:end])
             elif turn["role"] not in ("assistant", "system", "tool"):
                 raise unexpected("a speaker", "human, gpt, system or tool", turn["role"])
-    elif key in (*_TOKEN_KEYS, "tokens"):
+    elif key in _TOKEN_KEYS:
         yield _token_ids(key, value)
     elif key == "messages":
         if chat := _chat(key, value, preamble):
             yield encoder.encode_chat(chat)
+    elif key == "instruction":  # Alpaca's form.
+        parts = _text(value), _text(fields.get("input"))
+        yield _encode(key, "\n\n".join(filter(None, parts)), preamble, encoder)
     else:
         for prompt in value if isinstance(value, list) and _is_batch(value) else [value]:
             yield _encode(key, prompt, preamble, encoder)
+
+
+def _prompt_key(fields: dict[str, object]) -> str:
+    keys = [key for key in _KEYS if key in fields] or [key for key in _VAGUE_KEYS if key in fields]
+    if not keys:
+        others = f", only {reprlib.repr(list(fields))}" if fields else ""
+        raise InvalidArgumentError(
+            f"it has no hash_ids, prompt, messages, conversations or prompt_token_ids{others}"
+        )
+    return next((key for key in keys if fields[key]), keys[0])
 
 
 def _is_batch(items: list[object]) -> bool:
@@ -120,14 +137,24 @@ def _turn(name: str, message: object) -> dict[str, str]:
     fields = fields_of(message)
     role = fields.get("role", fields.get("from"))
     content = fields.get("content", fields.get("value"))
+    if role is None and fields.get("type", "message") != "message":
+        return _item_turn(fields)
     if not isinstance(role, str):
         raise unexpected(f"the role of {name}", "text", role)
-    calls = fields.get("tool_calls")
-    if content is None and not calls:
-        raise unexpected(f"the content of {name}", "text or a list of parts", content)
     role = _text(role).strip().lower()
-    text = _text(content) + (json.dumps(calls) if calls else "")
-    return {"role": _ROLES.get(role, role), "content": text}
+    role = _ROLES.get(role, role)
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if content is None and not calls and role not in ("assistant", "tool"):
+        raise unexpected(f"the content of {name}", "text or a list of parts", content)
+    return {"role": role, "content": _text(content) + (json.dumps(calls) if calls else "")}
+
+
+def _item_turn(item: dict[str, object]) -> dict[str, str]:
+    """Return the turn for an item of the Responses API that is no message, such as a call."""
+    if str(item["type"]).endswith("_output"):
+        return {"role": "tool", "content": _text(item.get("output", item))}
+    call = {key: item[key] for key in ("name", "arguments", "input") if key in item}
+    return {"role": "assistant", "content": json.dumps(call) if call else _text(item)}
 
 
 def _text(content: object) -> str:

@@ -47,7 +47,7 @@ def save_plot(report: Report, title: str, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend()
     try:
-        figure.savefig(path)
+        figure.savefig(path, bbox_inches="tight", pad_inches=0.15)
     except OSError as error:
         raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
 

@@ -24,6 +24,7 @@ def read_workload(
     arrivals: list[tuple[Decimal | int, Prompt]] = []
     rows, store = TraceRows(trace_block_tokens), ChunkStore()
     first_line, is_trace, is_timed = 0, False, False
+    empty_records = 0
     for line, record in read_records(file):
         fields = request_fields(record)
         if not first_line:
@@ -41,12 +42,16 @@ def read_workload(
                     f"line {first_line}: all need one, or none"
                 )
             time = as_time("timestamp", fields["timestamp"]) if is_timed else 0
+            salt = sys.intern(repr((fields.get("model"), str(fields.get("cache_salt", "")))))
         except InvalidArgumentError as error:
             raise broken(line, error) from None
-        salt = sys.intern(repr((fields.get("model"), str(fields.get("cache_salt", "")))))
+        except RecursionError:
+            raise broken(line, "it is nested too deep") from None
+        empty_records += not any(size for _, size in prompts)
         arrivals += [(time, Prompt(salt, store.cut(ids), size)) for ids, size in prompts if size]
         on_record()
     if not arrivals:
         raise InvalidArgumentError("it holds no requests")
     arrivals.sort(key=lambda arrival: arrival[0])
-    return Workload([prompt for _, prompt in arrivals], trace_block_tokens if is_trace else 1)
+    tokens_per_id = trace_block_tokens if is_trace else 1
+    return Workload([prompt for _, prompt in arrivals], tokens_per_id, empty_records)

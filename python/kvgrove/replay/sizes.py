@@ -13,6 +13,11 @@ _ROUND_SIZES = [digit * 10**power for power in range(19) for digit in (1, 2, 5)]
 
 def parse_size(text: str, token_bytes: int | None) -> int:
     """Return the tokens in "500k", "1.5M" or, if a token's bytes are known, "40GiB"."""
+    if re.match(r"0\d", text):
+        raise InvalidArgumentError(
+            f"the size {text} begins with a zero: commas separate sizes, so write 131072, "
+            f"not 131,072"
+        )
     if parts := _TOKENS.fullmatch(text):
         return int(Fraction(parts[1]) * _SCALES[parts[2].lower()])
     if not text.lower().endswith("b"):

@@ -48,6 +48,8 @@ class Workload:
 
     prompts: list[Prompt]
     tokens_per_id: int
+    empty_records: int
+    """The records of the file that gave no request."""
 
     @property
     def total_tokens(self) -> int:
