@@ -27,7 +27,7 @@ _OBSOLETE_BUFFER = re.compile(
 )
 
 # Sources whose tensors all exist at once. Any other runs code between two, and may reuse a buffer.
-_CONTAINERS = (list, tuple, type({}.items()), type(OrderedDict().items()))
+_CONTAINERS: tuple[type, ...] = (list, tuple, type({}.items()), type(OrderedDict().items()))
 
 
 @dataclass(slots=True)
