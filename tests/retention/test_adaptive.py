@@ -44,6 +44,23 @@ def recent(rng, ids, requests):
         yield seen[-1]
 
 
+def one_shot(rng, ids, requests):
+    """Prompts that never return, as long as the first turns of `recent` and `few_chats`."""
+    for _ in range(requests):
+        yield list(itertools.islice(ids, 10))
+
+
+def few_chats(rng, ids, requests):
+    """Twenty conversations at a time, which take turns at random."""
+    first_turns = one_shot(rng, ids, requests + 20)
+    prompts = list(itertools.islice(first_turns, 20))
+    for _ in range(requests):
+        at = rng.randrange(20)
+        yield prompts[at]
+        ends = rng.random() < 0.15
+        prompts[at] = next(first_turns) if ends else [*prompts[at], *itertools.islice(ids, 3)]
+
+
 def hit_rates(workloads, pool_tokens, eviction):
     """Run the workloads one after another on one cache, and return the rate of each in percent."""
     cache, ids, rates = small_cache(pool_tokens // 64, 64, eviction=eviction), itertools.count(), []
@@ -64,13 +81,19 @@ def test_it_is_the_default():
 
 @pytest.mark.parametrize("workload", [zipf, chats])
 def test_it_beats_lru_where_some_requests_are_likelier_to_return(workload):
-    assert gains(workload).mean() > 3
-    assert gains(workload).min() > -0.5
+    points = gains(workload)
+    assert points.mean() > 3
+    assert points.min() > -0.5
 
 
 @pytest.mark.parametrize("workloads", [(zipf, chats), (chats, recent), (recent, zipf)])
 def test_it_keeps_up_with_lru_after_a_sudden_shift(workloads):
     assert gains(*workloads).min() > -0.5
+
+
+@pytest.mark.parametrize("workload", [recent, few_chats])
+def test_it_unlearns_that_nothing_returns(workload):
+    assert gains(one_shot, workload).min() > -0.5
 
 
 def test_it_is_deterministic():

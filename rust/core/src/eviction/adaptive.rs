@@ -6,6 +6,11 @@
 //! hits that such a block can be expected to give for each unit of age that it is kept. The lowest
 //! rank is evicted. Without evidence rank falls with age, which is LRU.
 //!
+//! The counts fade slowly, so that ranks are steady. But a class that was of no use for long would
+//! then be evicted at once for thousands of requests after it has become useful. So each class also
+//! has counts that fade quickly, and starts again from those when they show more early hits than
+//! chance explains.
+//!
 //! | Classes | Blocks | Told apart by |
 //! |---|---|---|
 //! | 1 | partial | |
@@ -18,6 +23,12 @@ const BINS: usize = 12;
 const RELEASES_PER_REFRESH: u64 = 64;
 /// What a refresh leaves of the counts, so that they follow a workload that changes.
 const DECAY: f64 = 0.98;
+/// What it leaves of the recent counts, which span about 200 releases.
+const RECENT_DECAY: f64 = 0.7;
+/// The bins of early hits. Later ones lag too far behind their releases to be compared with them.
+const EARLY_BINS: usize = 4;
+/// The standard deviations by which early hits must exceed what was expected, to show a shift.
+const SHIFT_DEVIATIONS: f64 = 3.0;
 /// The hits that each class is granted before any is seen, spread over all ages.
 const PRIOR_HITS: f64 = 0.5;
 
@@ -46,10 +57,16 @@ pub(crate) struct Visit {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Class {
+struct Counts {
     /// By the bin of the age at which they came.
     hits: [f64; BINS],
     released: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Class {
+    lasting: Counts,
+    recent: Counts,
     ranks: [f64; BINS],
 }
 
@@ -79,8 +96,9 @@ impl Adaptive {
     pub fn visit(&mut self, prompt_tokens: usize, known: &[Span], clock: u64) -> Visit {
         for (stamp, blocks) in known.iter().filter_map(|span| Some((span.stamp?, span.blocks))) {
             if let Some(bin) = self.bin(clock - stamp.clock) {
-                let hits = &mut self.classes[usize::from(stamp.class)].hits;
-                hits[bin] += f64::from(stamp.weight) * blocks as f64;
+                for counts in self.classes[usize::from(stamp.class)].counts() {
+                    counts.hits[bin] += f64::from(stamp.weight) * blocks as f64;
+                }
             }
         }
         let whole = || known.iter().filter(|span| !span.is_partial);
@@ -122,7 +140,9 @@ impl Adaptive {
             }
             _ => visit.own_class,
         };
-        self.classes[class].released += f64::from(release.weight) * node.blocks as f64;
+        for counts in self.classes[class].counts() {
+            counts.released += f64::from(release.weight) * node.blocks as f64;
+        }
         Stamp { class: class as u8, uses: uses.saturating_add(1), ..release }
     }
 
@@ -132,15 +152,40 @@ impl Adaptive {
     }
 }
 
+impl Counts {
+    fn early_hits(&self) -> f64 {
+        self.hits[..EARLY_BINS].iter().sum()
+    }
+
+    fn fade(&mut self, decay: f64) {
+        self.hits.iter_mut().for_each(|hits| *hits *= decay);
+        self.released *= decay;
+    }
+}
+
 impl Class {
+    fn counts(&mut self) -> [&mut Counts; 2] {
+        [&mut self.lasting, &mut self.recent]
+    }
+
+    fn has_shifted(&self) -> bool {
+        let recent_share = self.recent.released / self.lasting.released.max(f64::MIN_POSITIVE);
+        let expected = self.lasting.early_hits() * recent_share;
+        // The root of a Poisson count has a standard deviation of a half, whatever its mean.
+        self.recent.early_hits().sqrt() - expected.sqrt() > SHIFT_DEVIATIONS / 2.0
+    }
+
     fn refresh(&mut self, edges: &[f64; BINS + 1]) {
-        let hits = &self.hits;
+        if self.has_shifted() {
+            self.lasting = self.recent;
+        }
+        let Counts { hits, released } = self.lasting;
         let smooth: [f64; BINS] = std::array::from_fn(|bin| {
             (hits[bin.saturating_sub(1)] + 2.0 * hits[bin] + hits[(bin + 1).min(BINS - 1)]) / 4.0
         });
         // Keeping the class through a bin gains that bin's hits, and costs the room of all the
         // blocks that are still waiting for theirs.
-        let mut waiting = self.released.max(smooth.iter().sum()) + 1.0;
+        let mut waiting = released.max(smooth.iter().sum()) + 1.0;
         let bins: [(f64, f64); BINS] = std::array::from_fn(|bin| {
             let gain = smooth[bin] + PRIOR_HITS / BINS as f64;
             let cost = (waiting - gain / 2.0) * (edges[bin + 1] - edges[bin]);
@@ -155,8 +200,8 @@ impl Class {
                 f64::max(best, gains / costs)
             });
         }
-        self.hits.iter_mut().for_each(|hits| *hits *= DECAY);
-        self.released *= DECAY;
+        self.lasting.fade(DECAY);
+        self.recent.fade(RECENT_DECAY);
     }
 }
 
