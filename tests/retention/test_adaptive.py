@@ -96,5 +96,10 @@ def test_it_unlearns_that_nothing_returns(workload):
     assert gains(one_shot, workload).min() > -0.5
 
 
+def test_it_falls_back_on_lru_where_what_it_learns_does_not_pay():
+    adaptive, lru = (hit_rates([few_chats] * 2, 50_000, it) for it in ("adaptive", "lru"))
+    assert (adaptive - lru).min() > -0.5
+
+
 def test_it_is_deterministic():
     assert len({hit_rates([chats], 200_000, "adaptive")[0] for _ in range(3)}) == 1

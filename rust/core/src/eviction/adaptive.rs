@@ -17,7 +17,8 @@
 //! | 3 | *shared*: last used by another conversation | how often they have been used |
 //! | 20 | *own*: all others | the conversation's pace, and how much the request added to it |
 
-use super::{Span, Stamp};
+use super::guard::Guard;
+use super::{Known, Span, Stamp};
 
 const BINS: usize = 12;
 const RELEASES_PER_REFRESH: u64 = 64;
@@ -77,6 +78,7 @@ pub(super) struct Adaptive {
     edges: [f64; BINS + 1],
     pool_blocks: f64,
     tokens_per_block: usize,
+    guard: Guard,
 }
 
 impl Adaptive {
@@ -84,16 +86,28 @@ impl Adaptive {
         let edges = std::array::from_fn(|bin| ((bin as f64 / 2.0).exp2() - 1.0) / 4.0);
         let mut class = Class::default();
         class.refresh(&edges);
-        Self { classes: [class; _], edges, pool_blocks: pool_blocks as f64, tokens_per_block }
+        let guard = Guard::new(pool_blocks);
+        Self {
+            classes: [class; _],
+            edges,
+            pool_blocks: pool_blocks as f64,
+            tokens_per_block,
+            guard,
+        }
     }
 
-    /// The rank of a block that was released so many allocations ago.
+    /// The rank of a block that was released so many allocations ago. Equal ranks give LRU.
     pub fn rank(&self, class: u8, elapsed: u64) -> f64 {
+        if self.guard.is_behind() {
+            return 0.0;
+        }
         self.bin(elapsed).map_or(0.0, |bin| self.classes[usize::from(class)].ranks[bin])
     }
 
     /// Counts a hit on each known block, and works out which conversation the prompt continues.
-    pub fn visit(&mut self, prompt_tokens: usize, known: &[Span], clock: u64) -> Visit {
+    pub fn visit(&mut self, prompt_tokens: usize, known: &Known, clock: u64) -> Visit {
+        self.guard.visit(prompt_tokens.div_ceil(self.tokens_per_block), known);
+        let known = &known.spans;
         for (stamp, blocks) in known.iter().filter_map(|span| Some((span.stamp?, span.blocks))) {
             if let Some(bin) = self.bin(clock - stamp.clock) {
                 for counts in self.classes[usize::from(stamp.class)].counts() {
@@ -123,6 +137,7 @@ impl Adaptive {
 
     /// Completes the stamp of a release of so many blocks.
     pub fn release(&mut self, visit: &Visit, blocks: usize, stamp: Stamp) -> Stamp {
+        self.guard.release();
         if stamp.release.is_multiple_of(RELEASES_PER_REFRESH) {
             self.classes.iter_mut().for_each(|class| class.refresh(&self.edges));
         }
@@ -132,6 +147,7 @@ impl Adaptive {
 
     /// Puts a node into its class.
     pub fn restamp(&mut self, visit: &Visit, release: Stamp, node: Span) -> Stamp {
+        self.guard.restamp(release.release, node);
         let uses = node.stamp.map_or(0, |stamp| stamp.uses);
         let class = match node.stamp {
             _ if node.is_partial => PARTIAL,

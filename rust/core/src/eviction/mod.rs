@@ -5,6 +5,7 @@
 
 mod adaptive;
 mod ghosts;
+mod guard;
 mod leaves;
 
 use crate::tree::NodeId;
@@ -51,6 +52,16 @@ pub(crate) struct Span {
     pub stamp: Option<Stamp>,
 }
 
+/// What the tree knows of a prompt that is being opened. Blocks are those of one layer group.
+#[derive(Debug, Default)]
+pub(crate) struct Known {
+    /// Its cached blocks, and after them its evicted ones.
+    pub spans: Vec<Span>,
+    pub cached_blocks: usize,
+    /// The blocks of the pool that nobody holds.
+    pub room_blocks: usize,
+}
+
 #[derive(Debug)]
 pub(crate) struct Policy {
     /// LRU is the same policy with nothing learnt, and one class for all.
@@ -75,8 +86,8 @@ impl Policy {
         self.adaptive.is_some()
     }
 
-    /// Learns from a prompt that is being opened. `known` lists its cached and evicted blocks.
-    pub fn visit(&mut self, prompt_tokens: usize, known: &[Span]) -> Visit {
+    /// Learns from a prompt that is being opened.
+    pub fn visit(&mut self, prompt_tokens: usize, known: &Known) -> Visit {
         match &mut self.adaptive {
             Some(adaptive) => adaptive.visit(prompt_tokens, known, self.clock),
             None => Visit::default(),

@@ -2,13 +2,13 @@
 
 use super::{Found, NodeId, Tree, key};
 use crate::Token;
-use crate::eviction::{Span, Visit};
+use crate::eviction::{Known, Span, Visit};
 use crate::fingerprint::{self, Fingerprint};
 
 impl Tree {
     /// Shows the policy a prompt, and how far it is cached.
     pub fn visit(&mut self, found: Found, tokens: &[Token]) -> Visit {
-        let known = self.policy.learns().then(|| self.known_spans(found, tokens));
+        let known = self.policy.learns().then(|| self.known(found, tokens));
         self.policy.visit(tokens.len(), &known.unwrap_or_default())
     }
 
@@ -43,7 +43,7 @@ impl Tree {
     }
 
     /// The prompt's blocks that are cached, and after them those that are ghosts.
-    fn known_spans(&self, found: Found, tokens: &[Token]) -> Vec<Span> {
+    fn known(&self, found: Found, tokens: &[Token]) -> Known {
         let tokens_per_block = self.tokens_per_block;
         let border = found.end - found.end % tokens_per_block;
         let rest = &tokens[border..];
@@ -75,6 +75,7 @@ impl Tree {
             .collect();
         spans.reverse();
         spans.extend(ghosts);
-        spans
+        let room_blocks = self.available_blocks() / self.groups;
+        Known { spans, cached_blocks: end.div_ceil(tokens_per_block), room_blocks }
     }
 }

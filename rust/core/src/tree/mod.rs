@@ -52,6 +52,7 @@ pub(crate) struct Hold {
 pub(crate) struct Tree {
     pub pool: Pool,
     tokens_per_block: usize,
+    groups: usize,
     nodes: SlotMap<NodeId, Node>,
     roots: HashMap<Arc<Scope>, NodeId>,
     /// The blocks of unpinned nodes.
@@ -83,6 +84,7 @@ impl Tree {
         Self {
             pool: Pool::new(blocks),
             tokens_per_block,
+            groups: config.groups.len(),
             nodes: SlotMap::with_key(),
             roots: HashMap::new(),
             cached_blocks: 0,
