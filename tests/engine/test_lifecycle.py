@@ -37,8 +37,7 @@ async def test_a_thousand_cancels_leak_nothing_and_change_no_answer(device):
                 streamed(tokens, rng.randint(0, 9)) if is_stream else answer(engine, tokens, None)
             )
             task, steps = asyncio.create_task(call), engine.stats().steps + rng.randint(0, 25)
-            while engine.stats().steps < steps and not task.done():  # noqa: ASYNC110
-                await asyncio.sleep(0)
+            await until(lambda task=task, steps=steps: engine.stats().steps >= steps or task.done())
             task.cancel()
             await asyncio.wait([task])
             assert task.cancelled() or not task.exception()

@@ -5,6 +5,6 @@ import torch
 from tests.kernels.scenes import Scene, Shape, check
 
 
-def test_a_decode_that_reads_past_the_last_position(plant):
-    kernels = plant("decode.cu", "team, task.end - 1)", "team, task.end)")
+def test_a_decode_that_reads_before_the_pool(plant):
+    kernels = plant("decode.cu", "args.pool + places[n].key", "args.pool - 64")
     check(kernels, torch.device("cpu"), Scene(1).sequence(3), Shape(1, 1))
