@@ -41,15 +41,13 @@ class KVResourceManager(BaseResourceManager):
         """
         if not isinstance(job.decoding, BeamSearch):
             return self._blocks_at(job, job.depth + 1, 1)
-        first_step = min(job.max_new_tokens, job.width, 2)
-        return self._blocks_at(
-            job, job.max_new_tokens if job.decoding.allowed else first_step, job.width
-        )
+        if job.decoding.allowed:
+            return self._blocks_at(job, job.max_new_tokens, job.width)
+        return self._widened_blocks(job)
 
     def require_fit(self, job: Job) -> None:
         """Raise unless a new job could take its first step at its full width, were it alone."""
-        widened = self._blocks_at(job, min(job.max_new_tokens, job.width, 2), job.width)
-        needed, total = max(widened, self.least_blocks(job)), self._total_blocks
+        needed, total = max(self._widened_blocks(job), self.least_blocks(job)), self._total_blocks
         if needed > total:
             width = f" at width {job.width}" if job.width > 1 else ""
             raise RequestTooLargeError(
@@ -121,8 +119,8 @@ class KVResourceManager(BaseResourceManager):
     def prepare_resources(self, batch: Batch) -> None:
         plan = cast(Plan, batch)
         plan.step = self._cache.prepare([branch.sequence for branch in plan.branches], plan.counts)
-        if any(job.max_reuse() is not None for job in plan.jobs):
-            scoring = [job.max_reuse() is not None for job in plan.jobs]
+        scoring = [job.max_reuse() is not None for job in plan.jobs]
+        if any(scoring):
             plan.step._want_logits(np.flatnonzero(np.repeat(scoring, plan.token_counts)))
 
     def update_resources(self, batch: Batch) -> None:
@@ -176,6 +174,10 @@ class KVResourceManager(BaseResourceManager):
             job.branches.remove(branch)
             if not job.branches:
                 self.start(job)  # Those that were parked.
+
+    def _widened_blocks(self, job: Job) -> int:
+        """Return the blocks for the prompt, and if the job widens, for the step after it."""
+        return self._blocks_at(job, min(job.max_new_tokens, job.width, 2), job.width)
 
     def _blocks_at(self, job: Job, new_tokens: int, rows: int) -> int:
         """Return the blocks for so many new tokens in so many rows. The last has no K and V."""
