@@ -56,6 +56,7 @@ class EngineCore:
         tokenizer: Tokenizer | None,
         config: SchedulerConfig,
         *,
+        executor: Executor,
         weights: WeightsManager,
         connector: KVConnector | None,
         adapters: AdapterConfig,
@@ -67,7 +68,7 @@ class EngineCore:
         self._cache = cache
         self._weights = weights
         self._was_idle = True
-        self.executor = Executor(cache.device)
+        self.executor = executor
         self._guard = connector_worker = connector_scheduler = None
         if connector is not None:
             self._guard = ConnectorGuard(connector)

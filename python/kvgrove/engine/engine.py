@@ -39,6 +39,7 @@ from kvgrove.params import BeamSearch, Sampling
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
 from kvgrove.runner.cuda_graphs import checked_sizes
+from kvgrove.runner.executor import Executor
 from kvgrove.spec_decode import ModelDraft, NGramDraft, new_proposer
 from kvgrove.storage.memory import resolve_device
 from kvgrove.stores.base import Store
@@ -138,6 +139,7 @@ class Engine:
             self._cache,
             self._tokenizer,
             scheduler,
+            executor=self._new_executor(),
             weights=self._weights,
             connector=connector,
             adapters=adapters,
@@ -419,6 +421,10 @@ class Engine:
                 self._core.abort(request, error)
                 with anyio.move_on_after(_CANCEL_WAIT_S, shield=True):
                     await collector.ended.until(lambda: collector.has_ended)
+
+    def _new_executor(self) -> Executor:
+        """A simulation overrides this, to answer steps without a model."""
+        return Executor(self.cache.device)
 
     def _require_running(self) -> None:
         if self._task is None:
