@@ -109,6 +109,10 @@ class SchedulerConfig:
     """Admit a request when its prompt fits, and preempt if output outgrows the pool; or admit it
     only when all that it may generate fits, and never preempt."""
 
+    admit_conversations: bool = True
+    """When conversations outgrow the cache, keep those going that fit, and hold back the turns that
+    would have to be computed again. Without this, turns start in the order of the queue."""
+
     max_batch_size: int = 256
     """The most requests that run at once."""
 
@@ -133,6 +137,7 @@ class SchedulerConfig:
                 checks.set_fields(self, **{name: checks.integer(name, value, least)})
         if self.overlap is not None:
             checks.instance("overlap", self.overlap, bool)
+        checks.instance("admit_conversations", self.admit_conversations, bool)
         checks.choice("policy", self.policy, "max_utilization", "guaranteed_no_evict")
         checks.set_fields(
             self,

@@ -140,7 +140,17 @@ class EngineStats:
     accepted_tokens: int = 0
     """The draft tokens that steps have tried, and those of them that were right."""
 
+    recomputed_tokens: int = 0
+    """The tokens that a conversation's earlier turns had computed, and a later one computed again
+    because the cache no longer had them."""
+
     waiting: int
-    """Requests that have yet to start, or were preempted."""
+    """Requests that have yet to start, or were preempted. Held turns are among them."""
 
     running: int
+
+    conversations_running: int = 0
+    """The conversations that have a place in the cache, in a turn or in a pause."""
+
+    conversations_held: int = 0
+    """The conversations whose turn is held back until they get a place."""

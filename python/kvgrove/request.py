@@ -73,6 +73,9 @@ class Request:
     salt: str | bytes | None = None
     tenant: str | bytes | None = None
 
+    conversation: str | None = None
+    """The caller's name for the conversation of which it is a turn."""
+
     adapter: str | None = None
     """A digest of its adapter's content, whichever name that was asked for by."""
 

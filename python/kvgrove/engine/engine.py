@@ -18,7 +18,7 @@ from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
 from kvgrove.connector.base import KVConnector
 from kvgrove.engine.core import EngineCore
-from kvgrove.engine.input_processor import InputProcessor, Prompt
+from kvgrove.engine.input_processor import InputProcessor, Prompt, checked_tenant
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
 from kvgrove.engine.output_processor import OutputCollector, Stream
 from kvgrove.engine.weights import WeightsManager, WeightSource
@@ -288,6 +288,7 @@ class Engine:
         retention: Retention | None = None,
         urgency: int = 0,
         tenant: str | bytes | None = None,
+        conversation: str | None = None,
         wait: bool = True,
         partial_reuse: bool = True,
     ) -> Result:
@@ -300,9 +301,11 @@ class Engine:
         Higher `urgency` is served first. At equal urgency, tenants take turns, and a request's
         `tenant` defaults to its salt. When `max_waiting` requests are queued the call waits, or
         with `wait=False` raises `QueueFullError`.
+
+        `conversation` names the conversation of which this is a turn, for `end_conversation`.
         """
         request = await self._input_processor.process(
-            prompt, decoding, salt, retention, urgency, tenant, partial_reuse
+            prompt, decoding, salt, retention, urgency, tenant, partial_reuse, conversation
         )
         async with self._submitted(request, adapter, wait, is_streamed=False) as collector:
             return await collector.result()
@@ -318,15 +321,32 @@ class Engine:
         retention: Retention | None = None,
         urgency: int = 0,
         tenant: str | bytes | None = None,
+        conversation: str | None = None,
         wait: bool = True,
         partial_reuse: bool = True,
     ) -> AsyncIterator[Stream]:
         """Like `generate`, but give the answer as deltas. Leaving the block ends the request."""
         request = await self._input_processor.process(
-            prompt, decoding, salt, retention, urgency, tenant, partial_reuse
+            prompt, decoding, salt, retention, urgency, tenant, partial_reuse, conversation
         )
         async with self._submitted(request, adapter, wait, is_streamed=True) as collector:
             yield Stream(collector)
+
+    def end_conversation(
+        self,
+        conversation: str,
+        *,
+        salt: str | bytes | None = None,
+        tenant: str | bytes | None = None,
+    ) -> None:
+        """Say that no more turns will come, so that its own blocks are the first to be evicted.
+
+        Give the `salt` and `tenant` of its turns. A turn that is under way finishes first. A name
+        that is unknown to this tenant and salt has no effect.
+        """
+        self._require_running()
+        checks.instance("conversation", conversation, str)
+        self._core.scheduler.conversations.end(conversation, checked_tenant(tenant, salt), salt)
 
     async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         """Return the token ids that `generate` would run on. Long text is tokenised in a thread.
@@ -400,6 +420,9 @@ class Engine:
             accepted_tokens=updater.num_accepted_tokens,
             waiting=scheduler.num_waiting,
             running=len(scheduler.running),
+            recomputed_tokens=scheduler.conversations.num_recomputed_tokens,
+            conversations_running=scheduler.conversations.count_placed(),
+            conversations_held=len(scheduler.conversation_policy.held),
         )
 
     @asynccontextmanager

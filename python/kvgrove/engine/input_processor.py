@@ -89,11 +89,12 @@ class InputProcessor:
         urgency: int,
         tenant: str | bytes | None,
         partial_reuse: bool,
+        conversation: str | None,
     ) -> Request:
         decoding = self._checked_decoding(self._defaults.sampling if decoding is None else decoding)
-        for name, value in ("salt", salt), ("tenant", tenant):
-            if value is not None and not isinstance(value, bytes):
-                checks.instance(name, value, str)
+        tenant = checked_tenant(tenant, salt)
+        if conversation is not None:
+            checks.instance("conversation", conversation, str)
         checks.instance("partial_reuse", partial_reuse, bool)
         if retention is not None:
             checks.instance("retention", retention, Retention)
@@ -128,7 +129,8 @@ class InputProcessor:
             salt=salt,
             retention=retention,
             urgency=urgency,
-            tenant=salt if tenant is None else tenant,
+            tenant=tenant,
+            conversation=conversation,
             partial_reuse=partial_reuse,
             arrival_s=self._clock(),
             eos_token_ids=self._defaults.stop_token_ids(decoding),
@@ -239,6 +241,14 @@ class InputProcessor:
             raise InvalidArgumentError(
                 f"{what} has the token id {token}, outside the vocabulary of {self._vocab_size}"
             )
+
+
+def checked_tenant(tenant: str | bytes | None, salt: str | bytes | None) -> str | bytes | None:
+    """Check both, and return the tenant, which defaults to the salt."""
+    for name, value in ("salt", salt), ("tenant", tenant):
+        if value is not None and not isinstance(value, bytes):
+            checks.instance(name, value, str)
+    return salt if tenant is None else tenant
 
 
 def _chars_in(prompt: str | Chat | Sequence[Any]) -> int:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 from kvgrove.config import SchedulerConfig
 from kvgrove.request import Request, RequestStatus
 from kvgrove.scheduler.budget import ResourceBudget
+from kvgrove.scheduler.conversations import ConversationTracker
 from kvgrove.scheduler.kv import KVManager
 from kvgrove.scheduler.kv_loader import KVLoader
 
@@ -211,3 +213,77 @@ POLICIES: dict[str, type[MaxUtilization | GuaranteedNoEvict]] = {
     "max_utilization": MaxUtilization,
     "guaranteed_no_evict": GuaranteedNoEvict,
 }
+
+
+RECOMPUTE_SHARE = 0.45
+BURST = 0.25
+
+
+class ConversationPolicy:
+    """Holds back turns whose history was evicted, so that the other conversations keep theirs."""
+
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        kv: KVManager,
+        conversations: ConversationTracker,
+        clock: Callable[[], float],
+    ) -> None:
+        self._is_on = config.admit_conversations and kv.reuses
+        self._kv = kv
+        self._conversations = conversations
+        self._clock = clock
+        self.held: dict[Request, int] = {}
+        self._charges: dict[Request, int] = {}
+        self._credit_tokens = BURST * kv.room_tokens
+        self._weighted_s = self._weighted_tokens = 0.0
+        self._step_end_s = clock()
+
+    def hold(self, request: Request) -> bool:
+        if not self._is_on or request.num_starts or request in self._charges:
+            return False
+        conversation = self._conversations.turns[request]
+        if not conversation.computed_tokens:
+            return False
+        evicted = self._conversations.evicted_tokens(request, self._kv.match(request).tokens)
+        if 2 * evicted <= conversation.computed_tokens:
+            return False
+        self._conversations.displace(conversation, demote=False)
+        self.held[request] = evicted
+        return True
+
+    def release(self, is_idle: bool) -> Request | None:
+        if not (self.held and (is_idle or self._credit_tokens > 0)):
+            return None
+        request = next(iter(self.held))
+        self._charges[request] = self.held.pop(request)
+        self._credit_tokens = max(0, self._credit_tokens) - self._charges[request]
+        return request
+
+    def note_start(self, request: Request) -> None:
+        conversations = self._conversations
+        conversations.place(conversations.turns[request])
+        while conversations.placed_tokens > self._kv.room_tokens and (
+            victim := next(conversations.paused_in_place(), None)
+        ):
+            conversations.displace(victim, demote=False)
+
+    def note_first_step(self, request: Request) -> None:
+        evicted = self._conversations.note_first_step(request)
+        self._credit_tokens += self._charges.pop(request, 0) - evicted
+
+    def note_step(self, began_s: float, tokens: int) -> None:
+        now_s = self._clock()
+        step_s, self._step_end_s = max(0.0, now_s - max(began_s, self._step_end_s)), now_s
+        kept = max(0.5, 1 - tokens / self._kv.room_tokens)
+        self._weighted_s = kept * self._weighted_s + tokens * step_s
+        self._weighted_tokens = kept * self._weighted_tokens + tokens * tokens
+        if self._weighted_s:
+            tokens_per_s = self._weighted_tokens / self._weighted_s
+            gained = RECOMPUTE_SHARE * step_s * tokens_per_s
+            self._credit_tokens = min(self._credit_tokens + gained, BURST * self._kv.room_tokens)
+
+    def remove(self, request: Request) -> None:
+        self.held.pop(request, None)
+        self._credit_tokens += self._charges.pop(request, 0)
+        self._conversations.remove(request)

@@ -4,9 +4,13 @@ from bisect import bisect_right
 from collections import Counter
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvgrove import checks
+from kvgrove.cache.core import ModelId
 from kvgrove.cache.manager import KVCacheManager
-from kvgrove.cache.retention import with_output
+from kvgrove.cache.retention import Retention, TokenRange, with_output
 from kvgrove.cache.stats import Match
 from kvgrove.errors import CacheFullError, RequestTooLargeError
 from kvgrove.params import BeamSearch
@@ -26,6 +30,10 @@ class KVManager:
         self.tokens_per_block = pool.tokens_per_block
         self.reuses = cache.config.reuse
         self.has_state = pool.slot_bytes > 0
+        blocks = self.total_blocks + pool.capacity.host_blocks
+        self.room_tokens = blocks // max(1, self._num_groups) * self.tokens_per_block
+        """The tokens that the device and the host hold together, in every layer."""
+
         costs = Costs(
             groups=pool.groups,
             tokens_per_block=pool.tokens_per_block,
@@ -35,6 +43,17 @@ class KVManager:
         self._blocks_in = costs.blocks_in
         self._group_limits = Counter(costs.block_limits)
         """How many groups hold at most so many blocks of a row. `None` stands for any number."""
+
+    @property
+    def identity(self) -> ModelId:
+        return self._cache.identity
+
+    def demote(
+        self, tokens: NDArray[np.int32], start: int, salt: str | bytes | None, adapter: str | None
+    ) -> None:
+        """Make the blocks of a prefix from `start` on the first to be evicted."""
+        lowest = Retention([TokenRange(0, None, 0)])
+        self._cache.retain(tokens, lowest, start=start, salt=salt, adapter=adapter)
 
     def max_request_tokens(self) -> int | None:
         """Return the most tokens of a prompt and its answer, or `None` if there is no limit."""

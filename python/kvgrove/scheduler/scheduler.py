@@ -22,9 +22,10 @@ from kvgrove.errors import CacheFullError, ModelError, RequestTooLargeError, Res
 from kvgrove.outputs import Output
 from kvgrove.request import Batch, Request, RequestStatus, SequenceState
 from kvgrove.resources.base import ResourceManager
-from kvgrove.scheduler.admission import POLICIES, Decision
+from kvgrove.scheduler.admission import POLICIES, ConversationPolicy, Decision
 from kvgrove.scheduler.batch_builder import BatchBuilder, BatchLayout, ScheduledBatch
 from kvgrove.scheduler.budget import ResourceBudget, SkippedRequests
+from kvgrove.scheduler.conversations import ConversationTracker
 from kvgrove.scheduler.kv import KVManager
 from kvgrove.scheduler.kv_loader import KVLoader
 from kvgrove.scheduler.queue import AGING_S, FairOrder, PrioritySemaphore, RequestQueue
@@ -67,6 +68,8 @@ class Scheduler:
         self._clock = clock
         self._budget = ResourceBudget(resources.resource_managers)
         self._policy = POLICIES[config.policy](config, kv, loader, self._budget)
+        self.conversations = ConversationTracker(kv, clock)
+        self.conversation_policy = ConversationPolicy(config, kv, self.conversations, clock)
         self._order = FairOrder()
         self._next_aging_s = clock()
         self._waiting = RequestQueue()
@@ -97,7 +100,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return self._waiting.count + len(self._blocked)
+        return self._waiting.count + len(self._blocked) + len(self.conversation_policy.held)
 
     async def enqueue(self, request: Request, wait: bool) -> None:
         """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
@@ -113,6 +116,7 @@ class Scheduler:
         await self.queue_permits.acquire(request, wait)
 
     def add(self, request: Request) -> None:
+        self.conversations.add(request)
         self._waiting.push(request)
         self.wakeup.notify()
 
@@ -122,6 +126,7 @@ class Scheduler:
         self.queue_permits.release(request)
         self._blocked_since_s.pop(request, None)
         self._skipped.note_end(request)
+        self.conversation_policy.remove(request)
         self._budget.remove(request)
         self._resources.end_request(request)
 
@@ -147,7 +152,9 @@ class Scheduler:
             self._age()
         if self._blocked:
             self._retry_blocked()
-        if (sequences := self._make_room()) is not None and self._waiting.count:
+        if (sequences := self._make_room()) is not None and (
+            self._waiting.count or self.conversation_policy.held
+        ):
             sequences = self._admit(sequences)
         if not sequences:
             return None
@@ -184,7 +191,8 @@ class Scheduler:
         """Abort all that remains. The runner must be idle."""
         while self._in_flight:
             self._abort_batch(self._in_flight.pop(), may_have_finished=True)
-        for request in [*self.running, *self._waiting, *self._blocked]:
+        held = self.conversation_policy.held
+        for request in [*self.running, *self._waiting, *self._blocked, *held]:
             self._end(request, RequestStatus.ABORTED, new_error())
         self._free_ended()
 
@@ -194,10 +202,14 @@ class Scheduler:
         """Start waiting requests in order, until one must wait. Return as `_make_room` does."""
         has_moved, must_drain, budget = False, False, None
         deferred: list[Request] = []
-        while request := self._waiting.peek():
+        while request := self._waiting.peek() or self._release_held():
             is_full = len(self.running) + len(deferred) >= self._config.max_batch_size
             if is_full and not self._policy.victims(self.running, request):
                 break
+            if self.conversation_policy.hold(request):
+                self._waiting.discard(request)
+                self._move_up(self._order.remove(request))
+                continue
             if self._skipped.skip_if_lacking(request):
                 continue
             budget = budget or self._policy.new_budget(self.running)
@@ -230,6 +242,13 @@ class Scheduler:
         # Admission counts no state slots that a connector or the user holds, so look again.
         return self._make_room() if has_moved else sequences
 
+    def _release_held(self) -> Request | None:
+        """Queue the next held turn as if it had just come, if its time has come."""
+        if request := self.conversation_policy.release(is_idle=not self.running):
+            self._order.assign(request, request.urgency, self._clock())
+            self._waiting.push(request)
+        return request
+
     def _make_room(self) -> list[SequenceState] | None:
         """Preempt until the running sequences fit, and return them.
 
@@ -261,6 +280,7 @@ class Scheduler:
         self._budget.charge(request)
         self._move_up(self._order.note_start(request))
         self._skipped.note_start(request)
+        self.conversation_policy.note_start(request)
         insort(self.running, request, key=attrgetter("order"))
         if request.status is not RequestStatus.SWAPPED:
             self._builder.note_start(request)
@@ -391,7 +411,7 @@ class Scheduler:
             if users is not None and resource_batch is not None:
                 users.abort_resources(resource_batch)
             return None
-        batch.resource_batch = resource_batch
+        batch.resource_batch, batch.scheduled_s = resource_batch, self._clock()
         self._in_flight.append(batch)
         if batch.inputs.new_requests or self._blocked_since_s:
             for request in batch.layout.token_counts:
@@ -399,6 +419,7 @@ class Scheduler:
                 if request.queued_s is None:
                     request.queued_s = self._clock() - request.arrival_s
                     self.queue_permits.release(request)
+                    self.conversation_policy.note_first_step(request)
         return batch
 
     def _commit(self, batch: ScheduledBatch, output: RunnerOutput) -> None:
@@ -417,6 +438,7 @@ class Scheduler:
             for seq, row in zip(layout.sequences, layout.scheduled, strict=True):
                 if seq.is_active and (error := output.error_of(row.sample_id)):
                     self._fail(seq.request, error, error.__cause__)
+        self.conversation_policy.note_step(batch.scheduled_s, layout.num_tokens)
         if self._connector is not None:
             self._connector.count_hits(layout.sequences, layout.external)
         for request in self.updater.apply(layout, batch.reservation, output):
