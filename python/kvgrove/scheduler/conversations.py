@@ -220,7 +220,8 @@ class ConversationTracker:
         elif self._has_place(conversation):
             self._paused_in_place[conversation] = None
         max_bytes = MAX_REMEMBERED_ROOMS * self._kv.room_tokens * _TOKEN_BYTES
-        while len(self._paused) > MAX_CONVERSATIONS or self._paused_bytes > max_bytes:
+        max_count = min(MAX_CONVERSATIONS, self._kv.room_tokens // self._kv.tokens_per_block)
+        while len(self._paused) > max_count or self._paused_bytes > max_bytes:
             self._forget(next(iter(self._paused.values())))
 
     def end(self, name: str, tenant: str | bytes | None, salt: str | bytes | None) -> None:
