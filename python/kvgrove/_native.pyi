@@ -99,6 +99,11 @@ class CacheHandle:
     def retain(self, tokens: _Integers, scope: _Scope, claims: _Claims, start: int) -> int:
         """Replace the claims on a prefix from `start` on. Return the cached tokens there."""
 
+    def demote(
+        self, tokens: _Integers, scope: _Scope, start: int, own_branches: int, priority: int
+    ) -> None:
+        """Lower the default priority of a prefix from `start` on, until it is used again."""
+
     def evict(self, tokens: _Integers, scope: _Scope, start: int) -> int:
         """Drop a prefix's unlocked blocks from `start` on. Return the blocks freed."""
 

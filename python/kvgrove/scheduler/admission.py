@@ -1,8 +1,8 @@
 """Whether the first waiting request can start, and whether a running one gives way to it."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
@@ -15,6 +15,7 @@ from kvgrove.scheduler.budget import ResourceBudget
 from kvgrove.scheduler.conversations import ConversationTracker
 from kvgrove.scheduler.kv import KVManager
 from kvgrove.scheduler.kv_loader import KVLoader
+from kvgrove.scheduler.queue import FairOrder, RequestHeap
 
 _PromptBlock: TypeAlias = tuple[str | bytes | None, str | None, int, bytes]
 """A salt, an adapter, the position at which a block of a prompt ends, and the block's tokens."""
@@ -215,8 +216,24 @@ POLICIES: dict[str, type[MaxUtilization | GuaranteedNoEvict]] = {
 }
 
 
-RECOMPUTE_SHARE = 0.45
-BURST = 0.25
+K = dict(
+    share=0.3,
+    burst=0.25,
+    bound=1.8,
+    cold=0.5,
+    fill=0.9,
+    idle=1,
+    dh=1,
+    dv=1,
+    low=99,
+    vfill=1.0,
+    endc=0,
+)
+
+
+class _HeldTurn(NamedTuple):
+    evicted_tokens: int
+    due_tokens: float
 
 
 class ConversationPolicy:
@@ -233,40 +250,96 @@ class ConversationPolicy:
         self._kv = kv
         self._conversations = conversations
         self._clock = clock
-        self.held: dict[Request, int] = {}
+        self.held: OrderedDict[Request, _HeldTurn] = OrderedDict()
+        self._held_tokens: Counter[Hashable] = Counter()
+        self._total_held_tokens = 0
+        self._order = FairOrder()
+        self._queue = RequestHeap()
         self._charges: dict[Request, int] = {}
-        self._credit_tokens = BURST * kv.room_tokens
+        self._elapsed_tokens = 0.0
+        self._credit_tokens = K["burst"] * kv.room_tokens
         self._weighted_s = self._weighted_tokens = 0.0
         self._step_end_s = clock()
 
-    def hold(self, request: Request) -> bool:
-        if not self._is_on or request.num_starts or request in self._charges:
-            return False
-        conversation = self._conversations.turns[request]
-        if not conversation.computed_tokens:
-            return False
+    def must_hold(self, request: Request) -> int:
+        conversation = self._conversations.turns.get(request)
+        if not (self._is_on and conversation and conversation.computed_tokens):
+            return 0
+        if request.num_starts or request in self._charges:
+            return 0
         evicted = self._conversations.evicted_tokens(request, self._kv.match(request).tokens)
-        if 2 * evicted <= conversation.computed_tokens:
-            return False
+        if evicted <= K["cold"] * conversation.computed_tokens:
+            return 0
+        self._lapse()
         self._conversations.displace(conversation, demote=False)
-        self.held[request] = evicted
-        return True
+        if self._has_claim(request, evicted):
+            self._charges[request] = 0
+            return 0
+        return evicted
 
-    def release(self, is_idle: bool) -> Request | None:
-        if not (self.held and (is_idle or self._credit_tokens > 0)):
+    def _has_claim(self, request: Request, evicted: int) -> bool:
+        conversations = self._conversations
+        if request.urgency > min(conversations.placed_urgencies, default=request.urgency):
+            return True
+        tenants = len(conversations.places.keys() | self._held_tokens.keys() | {request.tenant})
+        own = conversations.places.get(request.tenant)
+        tokens = (own.tokens if own else 0) + self._held_tokens[request.tenant] + evicted
+        return tokens <= K["fill"] * self._kv.room_tokens / tenants
+
+    def hold(self, request: Request, evicted: int) -> None:
+        self._held_tokens[request.tenant] += evicted
+        self._total_held_tokens += evicted
+        due = self._elapsed_tokens + K["bound"] * (self._total_held_tokens + self._kv.room_tokens)
+        self.held[request] = _HeldTurn(evicted, due)
+        self._order.assign(request, request.urgency, self._clock())
+        self._queue.push(request)
+        if K["dh"] and self._credit_tokens < 0:
+            self._conversations.displace(self._conversations.turns[request], demote=True)
+
+    def release(self, running: list[Request]) -> Request | None:
+        if not self.held:
             return None
         request = next(iter(self.held))
-        self._charges[request] = self.held.pop(request)
-        self._credit_tokens = max(0, self._credit_tokens) - self._charges[request]
+        if self._elapsed_tokens < self.held[request].due_tokens:
+            if not running and K["idle"]:
+                pass
+            elif self._credit_tokens < 0:
+                return None
+            elif (
+                len(running) > K["low"] and self._credit_tokens < K["burst"] * self._kv.room_tokens
+            ):
+                return None
+            request = self._queue.peek()
+        evicted = self._charges[request] = self._unhold(request, self._order.note_start(request))
+        self._credit_tokens = (
+            max(K.get("floor", 0) * self._kv.room_tokens, self._credit_tokens) - evicted
+        )
         return request
+
+    def _unhold(self, request: Request, successor: Request | None) -> int:
+        evicted = self.held.pop(request).evicted_tokens
+        self._queue.discard(request)
+        if successor is not None:
+            self._queue.update(successor)
+        self._total_held_tokens -= evicted
+        self._held_tokens[request.tenant] -= evicted
+        if not self._held_tokens[request.tenant]:
+            del self._held_tokens[request.tenant]
+        return evicted
+
+    def _lapse(self) -> None:
+        while conversation := self._conversations.lapsed():
+            self._conversations.displace(conversation, demote=False)
 
     def note_start(self, request: Request) -> None:
         conversations = self._conversations
-        conversations.place(conversations.turns[request])
-        while conversations.placed_tokens > self._kv.room_tokens and (
+        if (conversation := conversations.turns.get(request)) is None:
+            return
+        conversations.place(conversation)
+        while conversations.placed_tokens > K["vfill"] * self._kv.room_tokens and (
             victim := next(conversations.paused_in_place(), None)
         ):
-            conversations.displace(victim, demote=False)
+            conversations.displace(victim, demote=K["dv"] and bool(self.held))
 
     def note_first_step(self, request: Request) -> None:
         evicted = self._conversations.note_first_step(request)
@@ -279,11 +352,18 @@ class ConversationPolicy:
         self._weighted_s = kept * self._weighted_s + tokens * step_s
         self._weighted_tokens = kept * self._weighted_tokens + tokens * tokens
         if self._weighted_s:
-            tokens_per_s = self._weighted_tokens / self._weighted_s
-            gained = RECOMPUTE_SHARE * step_s * tokens_per_s
-            self._credit_tokens = min(self._credit_tokens + gained, BURST * self._kv.room_tokens)
+            step_tokens = step_s * self._weighted_tokens / self._weighted_s
+            self._conversations.min_lapse_s = (
+                self._kv.room_tokens * self._weighted_s / self._weighted_tokens
+            )
+            self._elapsed_tokens += step_tokens
+            gained = K["share"] * step_tokens
+            self._credit_tokens = min(
+                self._credit_tokens + gained, K["burst"] * self._kv.room_tokens
+            )
 
     def remove(self, request: Request) -> None:
-        self.held.pop(request, None)
+        if request in self.held:
+            self._unhold(request, self._order.remove(request))
         self._credit_tokens += self._charges.pop(request, 0)
         self._conversations.remove(request)

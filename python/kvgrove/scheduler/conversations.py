@@ -161,6 +161,10 @@ class ConversationTracker:
 
     def add(self, request: Request) -> None:
         """Take a new request as the next turn of a paused conversation, or as a first turn."""
+        if request.conversation is None and request.prompt_len < min(
+            256, self._kv.room_tokens // 1024
+        ):
+            return
         prompt, name = request.prompt.tobytes(), request.conversation
         rewritten = min(_REWRITTEN_TOKENS, request.prompt_len // 4)
         cache_scope = _digest(request.salt, request.adapter)
@@ -191,6 +195,8 @@ class ConversationTracker:
 
     def note_first_step(self, request: Request) -> int:
         """Count and return the tokens that a turn computes again."""
+        if request not in self.turns:
+            return 0
         hit = request.sequences[0].sequence.num_computed + request.sequences[0].num_external
         evicted = self.evicted_tokens(request, max(hit, request.cached_tokens))
         self.num_recomputed_tokens += evicted
@@ -243,7 +249,7 @@ class ConversationTracker:
         """Take a conversation's place. With `demote`, its own blocks are the first to be evicted."""
         self._vacate(conversation)
         if demote:
-            self._demote(conversation, self._by_cache.shared_tokens(conversation.entry))
+            self._demote(conversation, self._by_cache.shared_tokens(conversation.entry), 34)
 
     def paused_in_place(self) -> Iterator[Conversation]:
         """Yield the paused conversations that have a place, longest pause first."""
@@ -278,12 +284,12 @@ class ConversationTracker:
 
     def _end(self, conversation: Conversation) -> None:
         shared = self._by_cache.shared_tokens(conversation.entry)
-        self._demote(conversation, max(shared, conversation.first_hit or 0))
+        self._demote(conversation, max(shared, conversation.first_hit or 0), 0)
         self._forget(conversation)
 
-    def _demote(self, conversation: Conversation, start: int) -> None:
+    def _demote(self, conversation: Conversation, start: int, priority: int) -> None:
         tokens = np.frombuffer(conversation.prefix + conversation.rest, np.int32)
-        self._kv.demote(tokens, start, conversation.salt, conversation.adapter)
+        self._kv.demote(tokens, start, 0, priority, conversation.salt, conversation.adapter)
 
     def _has_place(self, conversation: Conversation) -> bool:
         places = self.places.get(conversation.tenant)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from kvgrove import checks
 from kvgrove.cache.core import ModelId
+from kvgrove.cache.inputs import context
 from kvgrove.cache.manager import KVCacheManager
-from kvgrove.cache.retention import Retention, TokenRange, with_output
+from kvgrove.cache.retention import with_output
 from kvgrove.cache.stats import Match
 from kvgrove.errors import CacheFullError, RequestTooLargeError
 from kvgrove.params import BeamSearch
@@ -49,11 +50,16 @@ class KVManager:
         return self._cache.identity
 
     def demote(
-        self, tokens: NDArray[np.int32], start: int, salt: str | bytes | None, adapter: str | None
+        self,
+        tokens: NDArray[np.int32],
+        start: int,
+        own: int,
+        priority: int,
+        salt: str | bytes | None,
+        adapter: str | None,
     ) -> None:
         """Make the blocks of a prefix from `start` on the first to be evicted."""
-        lowest = Retention([TokenRange(0, None, 0)])
-        self._cache.retain(tokens, lowest, start=start, salt=salt, adapter=adapter)
+        self._core.native.demote(tokens, context(salt, adapter, None), start, own, priority)
 
     def max_request_tokens(self) -> int | None:
         """Return the most tokens of a prompt and its answer, or `None` if there is no limit."""

@@ -206,9 +206,10 @@ class Scheduler:
             is_full = len(self.running) + len(deferred) >= self._config.max_batch_size
             if is_full and not self._policy.victims(self.running, request):
                 break
-            if self.conversation_policy.hold(request):
+            if evicted := self.conversation_policy.must_hold(request):
                 self._waiting.discard(request)
                 self._move_up(self._order.remove(request))
+                self.conversation_policy.hold(request, evicted)
                 continue
             if self._skipped.skip_if_lacking(request):
                 continue
@@ -244,7 +245,7 @@ class Scheduler:
 
     def _release_held(self) -> Request | None:
         """Queue the next held turn as if it had just come, if its time has come."""
-        if request := self.conversation_policy.release(is_idle=not self.running):
+        if request := self.conversation_policy.release(self.running):
             self._order.assign(request, request.urgency, self._clock())
             self._waiting.push(request)
         return request

@@ -125,6 +125,18 @@ impl CacheHandle {
         self.0.with(tokens.py(), |cache| cache.retain(&prefix, start))
     }
 
+    fn demote(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        scope: Scope,
+        start: usize,
+        own_branches: usize,
+        priority: u8,
+    ) -> PyResult<()> {
+        let prefix = self.prompt(tokens, scope, None, None)?;
+        self.0.with(tokens.py(), |cache| cache.demote(&prefix, start, own_branches, priority))
+    }
+
     fn evict(&self, tokens: &Bound<'_, PyAny>, scope: Scope, start: usize) -> PyResult<usize> {
         let prefix = self.prompt(tokens, scope, None, None)?;
         self.0.with(tokens.py(), |cache| cache.evict(&prefix, start))

@@ -149,6 +149,8 @@ pub(crate) struct Claims {
     levels: Vec<Level>,
     /// The epoch in which the claims were last replaced.
     epoch: Epoch,
+    /// The priority without claims, in place of the default, until a sequence uses the node again.
+    pub demoted_to: Option<Priority>,
 }
 
 impl Claims {
@@ -177,7 +179,8 @@ impl Claims {
     }
 
     pub fn priority(&self) -> Priority {
-        self.levels.last().map_or(DEFAULT_PRIORITY, |level| level.priority)
+        let claimed = self.levels.last().map(|level| level.priority);
+        claimed.or(self.demoted_to).unwrap_or(DEFAULT_PRIORITY)
     }
 
     /// The highest priority that a store may use. A store has no clock, so only endless claims

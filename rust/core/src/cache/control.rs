@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{Cache, Prompt};
 use crate::error::require;
 use crate::events::NumberedEvent;
+use crate::retention::DEFAULT_PRIORITY;
 use crate::tier::Memory::{Device, Host};
 use crate::tier::Space::Blocks;
 use crate::tree::{NodeId, PrefixMatch};
@@ -107,6 +108,25 @@ impl Cache {
         let retention_map = self.tree.retention_map(&prefix.retention, prefix.tokens.len());
         self.tree.replace_claims(node, positions.start, &retention_map);
         Ok(positions.len())
+    }
+
+    /// Gives the unlocked blocks of a prefix that begin at or after `start`, and all that continue
+    /// them, a priority in place of the default until they are used again. Claims still count.
+    ///
+    /// A branch that leaves the prefix before `own_branches` is another prompt's, and keeps the
+    /// blocks before it as they are.
+    pub fn demote(
+        &mut self,
+        prefix: &Prompt,
+        start: usize,
+        own_branches: usize,
+        priority: Priority,
+    ) -> Result<()> {
+        require!(priority <= DEFAULT_PRIORITY, "{priority} is above the default priority");
+        if let Some((node, positions)) = self.cached_part(prefix, start)? {
+            self.tree.demote_path(node, positions.start, own_branches, priority);
+        }
+        Ok(())
     }
 
     /// Evicts the unlocked blocks of a prefix that begin at or after `start`, with all their

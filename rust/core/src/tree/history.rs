@@ -15,7 +15,7 @@ impl Tree {
         self.policy.record_access(tokens.len(), &known.unwrap_or_default())
     }
 
-    /// Stamps every node on the locked path to `id` with a new release.
+    /// Stamps every node on the locked path to `id` with a new release, which ends a demotion.
     pub fn stamp_path(&mut self, id: NodeId, access: &AccessFeatures) {
         if !self[id].public {
             return;
@@ -29,6 +29,9 @@ impl Tree {
             self.idle.remove(next, node);
             node.stamp = Some(self.policy.restamp(access, release, node.span(tokens_per_block)));
             self.idle.insert(next, node);
+            if node.claims.demoted_to.is_some() {
+                self.edit_claims(next, |claims| claims.demoted_to = None);
+            }
             next = parent;
         }
     }
