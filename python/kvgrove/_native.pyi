@@ -83,6 +83,7 @@ class CacheHandle:
         claims: _Claims | None,
         partial_reuse: bool = True,
         is_counted: bool = True,
+        conversation: int = 0,
     ) -> SequenceHandle:
         """Open a sequence on the longest cached prefix."""
 
@@ -99,10 +100,19 @@ class CacheHandle:
     def retain(self, tokens: _Integers, scope: _Scope, claims: _Claims, start: int) -> int:
         """Replace the claims on a prefix from `start` on. Return the cached tokens there."""
 
-    def demote(
-        self, tokens: _Integers, scope: _Scope, start: int, own_branches: int, priority: int
-    ) -> None:
-        """Lower the default priority of a prefix from `start` on, until it is used again."""
+    def prefix_hit(
+        self, tokens: _Integers, scope: _Scope, max_reuse: int | None
+    ) -> tuple[int, int, int, int, bool]:
+        """Return the first three of `peek`, the evicted tokens, and if it extends a prompt."""
+
+    def releases(self) -> int:
+        """Return the number of the last release."""
+
+    def has_unused(self, blocks: int, slots: int, since: int) -> bool:
+        """Return whether so many are free, or were last used before the release `since`."""
+
+    def end_conversation(self, conversation: int) -> None:
+        """Give the lowest priority to the blocks that only this conversation has used."""
 
     def evict(self, tokens: _Integers, scope: _Scope, start: int) -> int:
         """Drop a prefix's unlocked blocks from `start` on. Return the blocks freed."""

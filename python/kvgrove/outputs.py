@@ -141,8 +141,7 @@ class EngineStats:
     """The draft tokens that steps have tried, and those of them that were right."""
 
     recomputed_tokens: int = 0
-    """The tokens that a conversation's earlier turns had computed, and a later one computed again
-    because the cache no longer had them."""
+    """The tokens that were computed again, because the cache had evicted them."""
 
     waiting: int
     """Requests that have yet to start, or were preempted. Held turns are among them."""
@@ -150,7 +149,7 @@ class EngineStats:
     running: int
 
     conversations_running: int = 0
-    """The conversations that have a place in the cache, in a turn or in a pause."""
+    """The running requests that continue an earlier one, or that name a conversation."""
 
     conversations_held: int = 0
-    """The conversations whose turn is held back until they get a place."""
+    """The turns that are held back until the cache has room for their histories."""

@@ -73,8 +73,8 @@ class Request:
     salt: str | bytes | None = None
     tenant: str | bytes | None = None
 
-    conversation: str | None = None
-    """The caller's name for the conversation of which it is a turn."""
+    conversation_id: int = 0
+    """A digest of its tenant, its salt and the name of its conversation, or 0 without a name."""
 
     adapter: str | None = None
     """A digest of its adapter's content, whichever name that was asked for by."""
@@ -120,6 +120,12 @@ class Request:
 
     cached_tokens: int = field(default=0, init=False)
     """The tokens that hit when it first started."""
+
+    is_continuation: bool = field(default=False, init=False)
+    """Whether its prompt extends an earlier one. This is known once it is first in the queue."""
+
+    precomputed_tokens: int = field(default=0, init=False)
+    """The leading tokens that the cache has had, whether it still has them or has evicted them."""
 
     hit_limit: int | None = field(default=None, init=False)
     """Where its next hit must end, because the last ended inside a block that found no room."""

@@ -177,13 +177,17 @@ class KVCacheCore:
         max_reuse: int | None = None,
         partial_reuse: bool = True,
         counted: bool = True,
+        conversation: int = 0,
     ) -> Sequence:
-        """Do as `KVCacheManager.open`. Unless `counted`, no statistic counts its tokens or hits."""
+        """Do as `KVCacheManager.open`. Unless `counted`, no statistic counts its tokens or hits.
+
+        `conversation` is the id of the named conversation of which it is a turn, or 0.
+        """
         limit = None if max_reuse is None else checks.integer("max_reuse", max_reuse)
         ranges = None if retention is None else claims(retention)
         ids, scope = for_native("token ids", tokens), context(salt, adapter, media)
         checks.instance("partial_reuse", partial_reuse, bool)
-        handle = self.native.open(ids, scope, limit, ranges, partial_reuse, counted)
+        handle = self.native.open(ids, scope, limit, ranges, partial_reuse, counted, conversation)
         return Sequence(handle, self.tiers)
 
     def reserve(

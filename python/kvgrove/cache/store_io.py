@@ -340,6 +340,12 @@ class Fetcher:
         )
         return replace(match, tokens=end, tiers=dict(tiers), reason=reason, differs_at=None)
 
+    async def stored_tokens(self, lookup: StoreLookup) -> int:
+        """Return the hit that the stores would allow, or 0 if they add nothing. It reads none."""
+        if lookup.known_blocks == len(lookup):
+            return 0
+        return lookup.select(await self._await_present(lookup))[0]
+
     async def fetch(self, sequence: SequenceHandle) -> None:
         """Load a sequence's next blocks, as far as the stores have them and the pool has room."""
         lookup, prefix = sequence.store_lookup(), sequence.prefix()
@@ -350,11 +356,7 @@ class Fetcher:
         reads = [list(range(lookup.known_blocks, len(lookup)))]
         if len(self._parts) > 1 and reads[0]:
             # Not every block can be resumed from, so the end must be chosen before any is read.
-            asked = self._ask(self._clients, lookup)
-            found = await asyncio.gather(
-                *(client.result(future) for client, future in asked.items())
-            )
-            if present := self._present(dict(zip(asked, found, strict=True))):
+            if present := await self._await_present(lookup):
                 stored = lookup.known_blocks + [*present[0], False].index(False)
                 sequence.set_branch_point(stored * self._tokens_per_block)
             _, reads = lookup.select(present)
@@ -392,6 +394,11 @@ class Fetcher:
         unknown = list(range(lookup.known_blocks, len(lookup)))
         keys = [key for part in range(len(self._parts)) for key in lookup.keys(part, unknown)]
         return {client: client.submit(partial(client.contains, keys)) for client in clients}
+
+    async def _await_present(self, lookup: StoreLookup) -> list[list[bool]]:
+        asked = self._ask(self._clients, lookup)
+        found = await asyncio.gather(*(client.result(future) for client, future in asked.items()))
+        return self._present(dict(zip(asked, found, strict=True)))
 
     def _present(self, answers: Mapping[StoreClient, list[bool] | None]) -> list[list[bool]]:
         found = [answer for answer in answers.values() if answer]

@@ -18,7 +18,7 @@ from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
 from kvgrove.connector.base import KVConnector
 from kvgrove.engine.core import EngineCore
-from kvgrove.engine.input_processor import InputProcessor, Prompt, checked_tenant
+from kvgrove.engine.input_processor import InputProcessor, Prompt, conversation_id
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
 from kvgrove.engine.output_processor import OutputCollector, Stream
 from kvgrove.engine.weights import WeightsManager, WeightSource
@@ -345,8 +345,7 @@ class Engine:
         that is unknown to this tenant and salt has no effect.
         """
         self._require_running()
-        checks.instance("conversation", conversation, str)
-        self._core.scheduler.conversations.end(conversation, checked_tenant(tenant, salt), salt)
+        self._core.scheduler.conversations.end(conversation_id(conversation, salt, tenant))
 
     async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         """Return the token ids that `generate` would run on. Long text is tokenised in a thread.
@@ -420,9 +419,12 @@ class Engine:
             accepted_tokens=updater.num_accepted_tokens,
             waiting=scheduler.num_waiting,
             running=len(scheduler.running),
-            recomputed_tokens=scheduler.conversations.num_recomputed_tokens,
-            conversations_running=scheduler.conversations.count_placed(),
-            conversations_held=len(scheduler.conversation_policy.held),
+            recomputed_tokens=scheduler.num_recomputed_tokens,
+            conversations_running=sum(
+                bool(request.is_continuation or request.conversation_id)
+                for request in list(scheduler.running)
+            ),
+            conversations_held=len(scheduler.conversations.held),
         )
 
     @asynccontextmanager

@@ -1,6 +1,7 @@
 """Makes a request of a caller's arguments, or raises an error that harms nobody else."""
 
 import asyncio
+import hashlib
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -92,9 +93,8 @@ class InputProcessor:
         conversation: str | None,
     ) -> Request:
         decoding = self._checked_decoding(self._defaults.sampling if decoding is None else decoding)
-        tenant = checked_tenant(tenant, salt)
-        if conversation is not None:
-            checks.instance("conversation", conversation, str)
+        tenant = _checked_tenant(tenant, salt)
+        named_id = 0 if conversation is None else conversation_id(conversation, salt, tenant)
         checks.instance("partial_reuse", partial_reuse, bool)
         if retention is not None:
             checks.instance("retention", retention, Retention)
@@ -130,7 +130,7 @@ class InputProcessor:
             retention=retention,
             urgency=urgency,
             tenant=tenant,
-            conversation=conversation,
+            conversation_id=named_id,
             partial_reuse=partial_reuse,
             arrival_s=self._clock(),
             eos_token_ids=self._defaults.stop_token_ids(decoding),
@@ -243,7 +243,14 @@ class InputProcessor:
             )
 
 
-def checked_tenant(tenant: str | bytes | None, salt: str | bytes | None) -> str | bytes | None:
+def conversation_id(name: str, salt: str | bytes | None, tenant: str | bytes | None) -> int:
+    """Return a 64-bit digest that is never 0. Text stands for its bytes, as it does in a salt."""
+    parts = checks.instance("conversation", name, str), salt, _checked_tenant(tenant, salt)
+    raw = [part.encode(errors="surrogatepass") if isinstance(part, str) else part for part in parts]
+    return int.from_bytes(hashlib.blake2b(repr(raw).encode(), digest_size=8).digest()) or 1
+
+
+def _checked_tenant(tenant: str | bytes | None, salt: str | bytes | None) -> str | bytes | None:
     """Check both, and return the tenant, which defaults to the salt."""
     for name, value in ("salt", salt), ("tenant", tenant):
         if value is not None and not isinstance(value, bytes):

@@ -1,333 +1,257 @@
-"""Tells which conversation a request continues, and keeps count of those that have a place.
+"""Admission by conversation: holds back evicted histories' turns, so that the others keep theirs.
 
-A conversation has a *place* while the scheduler means to keep its history in the cache: from the
-start of a turn until it ends, pauses for too long, or gives way to another.
+When the histories outgrow the cache, computing one again evicts another that is about to return.
+So such a turn is held until there is room that no turn has used for a while, the device is idle,
+or it is overdue. The tree tells which prompts continue a conversation, and which blocks are unused.
+Every time here is a number of tokens multiplied by the measured time to compute one.
 """
 
-import hashlib
-from bisect import bisect_left, bisect_right, insort
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+import math
+from bisect import bisect_left
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
 
-import numpy as np
-
-from kvgrove.cache.core import ModelId
+from kvgrove.config import SchedulerConfig
 from kvgrove.request import Request
-from kvgrove.scheduler.kv import KVManager
+from kvgrove.scheduler.kv import KVManager, PrefixHit
 
-MAX_CONVERSATIONS = 16_384
-MAX_REMEMBERED_ROOMS = 32
-"""The paused conversations that are remembered have at most so many times the cache's tokens."""
+_MAX_EVICTED_SHARE = 0.3
+"""A turn that has lost no more of its history starts at once, before it loses the rest."""
 
-_REWRITTEN_TOKENS = 16
-"""A template may rewrite so many of a prompt's last tokens, which begin the answer."""
+_GRACE_FACTOR = 2.0
+"""A pause must have wasted so many times the room that a prefill wastes by delaying the batch."""
 
-_LAPSE_PAUSES = 4
-"""A place lapses in a pause of so many times the mean."""
+_HOLD_FACTOR = 1.5
+"""A turn is held for at most so many times the queue's length in first come, first served."""
 
-_TOKEN_BYTES = 4
-
-_Entry: TypeAlias = tuple[bytes, bytes, int]
-"""A scope, tokens as bytes, and the number of a conversation."""
+_MAX_ENDS = 16_384
+_RECENT_ENDS = 256
 
 
-class _PrefixIndex:
-    """Token strings in sorted order, in which those with the longest common prefix are adjacent."""
+class _HeldTurn(NamedTuple):
+    since_s: float
+    due_s: float
 
-    def __init__(self) -> None:
-        self._entries: list[_Entry] = []
-
-    def add(self, entry: _Entry) -> None:
-        insort(self._entries, entry)
-
-    def remove(self, entry: _Entry) -> None:
-        del self._entries[bisect_left(self._entries, entry)]
-
-    def shared_tokens(self, entry: _Entry) -> int:
-        """Return how many leading tokens an entry has in common with any other of its scope."""
-        index = bisect_left(self._entries, entry)
-        near = self._entries[max(0, index - 1) : index + 2]
-        others = (
-            tokens for scope, tokens, number in near if scope == entry[0] and number != entry[2]
-        )
-        return max((_common_tokens(entry[1], tokens) for tokens in others), default=0)
-
-    def longest_prefix(self, scope: bytes, tokens: bytes) -> int | None:
-        """Return the number of the longest entry with which the tokens begin."""
-        while index := bisect_right(self._entries, (scope, tokens, float("inf"))):
-            other_scope, other, number = self._entries[index - 1]
-            if other_scope != scope:
-                break
-            if tokens.startswith(other):
-                return number
-            tokens = tokens[: _common_tokens(tokens, other) * _TOKEN_BYTES]
-        return None
+    tokens: int
+    blocks: int
+    """What it must find room for, beside a prefix that running requests hold."""
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Conversation:
-    """A chain of requests, each of whose prompts extends the one before, as of its latest turn."""
+class _TurnEnd(NamedTuple):
+    time_s: float
 
-    number: int
-    tenant: str | bytes | None
-    salt: str | bytes | None
-    adapter: str | None
+    release: int
+    """The tree's number for the release of the turn's blocks."""
+
+    answer_tokens: int
     urgency: int
 
-    name: bytes | None
-    """A digest of the caller's name for it, its tenant and its salt."""
 
-    cache_scope: bytes
-    owner_scope: bytes
-    """Digests of what conversations agree in if they share blocks, and if one continues another."""
+class PrefillTimer:
+    """Fits the time of a step to its tokens by least squares, over about a cacheful of them."""
 
-    prefix: bytes
-    """The part of its prompt with which the next turn must begin."""
+    def __init__(self, window_tokens: int, clock: Callable[[], float]) -> None:
+        self._window_tokens = window_tokens
+        self._clock = clock
+        self._products = self._squares = 0.0
+        self._last_end_s = -math.inf
+        self.token_s = 0.0
 
-    rest: bytes = b""
-    """The tokens after that, as far as they were computed."""
-
-    computed_tokens: int = 0
-    """How much of its history has been in the cache."""
-
-    identity: ModelId | None = None
-    """The weights under which that was computed."""
-
-    first_hit: int | None = None
-    """The hit of its first turn, which others had computed."""
-
-    is_continued: bool = False
-    is_ended: bool = False
-    paused_at_s: float | None = None
-
-    @property
-    def entry(self) -> _Entry:
-        return self.cache_scope, self.prefix, self.number
+    def note_step(self, scheduled_s: float, tokens: int) -> None:
+        """Measure a step that has just ended. With overlap it began when the last one ended."""
+        now_s = self._clock()
+        step_s, self._last_end_s = max(0.0, now_s - max(scheduled_s, self._last_end_s)), now_s
+        kept = math.exp(-tokens / self._window_tokens)
+        self._products = kept * self._products + tokens * step_s
+        self._squares = kept * self._squares + tokens * tokens
+        self.token_s = self._products / self._squares
 
 
-class TenantPlaces:
-    """One tenant's conversations that have a place. A prefix that they share counts once."""
+class HeldTurns:
+    """The held turns in their order: by urgency, then tenants in turn, then by response ratio.
+
+    That ratio is a turn's wait over its size, so a short chat does not wait as long as a history
+    that is a hundred times its length. A turn that has become `first` stays so until it leaves.
+    """
 
     def __init__(self) -> None:
+        self.turns: dict[Request, _HeldTurn] = {}
         self.tokens = 0
-        self.conversations: set[Conversation] = set()
-        self._index = _PrefixIndex()
+        self._queues: OrderedDict[tuple[int, Hashable], dict[Request, None]] = OrderedDict()
+        self._first: Request | None = None
+        self._most_due: Request | None = None
 
-    def unshared_tokens(self, conversation: Conversation) -> int:
-        length = len(conversation.prefix) // _TOKEN_BYTES
-        return length - self._index.shared_tokens(conversation.entry)
+    def add(self, request: Request, turn: _HeldTurn) -> None:
+        self.turns[request] = turn
+        self.tokens += turn.tokens
+        self._queues.setdefault((request.urgency, request.tenant), {})[request] = None
+        if self._first and request.urgency > self._first.urgency:
+            self._first = None
+        if self._most_due and turn.due_s < self.turns[self._most_due].due_s:
+            self._most_due = request
 
-    def add(self, conversation: Conversation) -> None:
-        self.tokens += self.unshared_tokens(conversation)
-        self.conversations.add(conversation)
-        self._index.add(conversation.entry)
+    def remove(self, request: Request, uses_turn: bool) -> None:
+        self.tokens -= self.turns.pop(request).tokens
+        key = request.urgency, request.tenant
+        del self._queues[key][request]
+        if not self._queues[key]:
+            del self._queues[key]
+        elif uses_turn:
+            self._queues.move_to_end(key)
+        if uses_turn or request is self._first:
+            self._first = None
+        if request is self._most_due:
+            self._most_due = None
 
-    def remove(self, conversation: Conversation) -> None:
-        self._index.remove(conversation.entry)
-        self.conversations.remove(conversation)
-        self.tokens -= self.unshared_tokens(conversation)
+    def first(self, now_s: float) -> Request:
+        def response_ratio(request: Request) -> float:
+            turn = self.turns[request]
+            return (now_s - turn.since_s) / turn.tokens
+
+        if self._first is None:
+            queue = self._queues[max(self._queues, key=lambda key: key[0])]
+            self._first = max(queue, key=response_ratio)
+        return self._first
+
+    def overdue(self, now_s: float) -> Request | None:
+        """If a turn is overdue, return it, or first another tenant's whose turn comes before."""
+        if self._most_due is None:
+            self._most_due = min(self.turns, key=lambda request: self.turns[request].due_s)
+        if now_s < self.turns[late := self._most_due].due_s:
+            return None
+        first = self.first(now_s)
+        return first if first.urgency == late.urgency and first.tenant != late.tenant else late
 
 
-class ConversationTracker:
-    """Follows each request from its arrival to its end, and remembers it for its next turn."""
+class ConversationPolicy:
+    """Says which waiting requests to hold, and when to put them back in the queue."""
 
-    def __init__(self, kv: KVManager, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        kv: KVManager,
+        has_connector: bool,
+        clock: Callable[[], float],
+    ) -> None:
+        # A connector may have any history, and cannot be asked before a request starts.
+        self._is_on = config.admit_conversations and not has_connector
+        self._max_step_tokens = config.max_step_tokens
         self._kv = kv
         self._clock = clock
-        self.turns: dict[Request, Conversation] = {}
-        self._paused: OrderedDict[int, Conversation] = OrderedDict()
-        self._paused_bytes = 0
-        self._by_owner = _PrefixIndex()
-        """The paused conversations, which a request can continue."""
+        self._held = HeldTurns()
+        self._ends: deque[_TurnEnd] = deque(maxlen=_MAX_ENDS)
 
-        self._by_cache = _PrefixIndex()
-        self._by_name: dict[bytes, set[Conversation]] = {}
-        """Both have all conversations."""
+        self._released: set[Request] = set()
+        """The turns that were held, and have yet to start."""
 
-        self.places: dict[Hashable, TenantPlaces] = {}
-        self.placed_tokens = 0
-        self.placed_urgencies: Counter[int] = Counter()
-        self._paused_in_place: OrderedDict[Conversation, None] = OrderedDict()
-        self._mean_pause_s = 0.0
-        self._num_pauses = 0
-        self.num_recomputed_tokens = 0
+        self._named: dict[int, dict[Request, bool]] = {}
+        """By conversation: its open requests, each with whether it is the conversation's end."""
 
-    def count_placed(self) -> int:
-        """Count the conversations that have a place. It changes nothing, so any thread may ask."""
-        lapsed = sum(map(self._has_lapsed, list(self._paused_in_place)))
-        return sum(list(self.placed_urgencies.values())) - lapsed
+        self.held = self._held.turns.keys()
+        self.timer = PrefillTimer(max(1, kv.device_tokens), clock)
 
     def add(self, request: Request) -> None:
-        """Take a new request as the next turn of a paused conversation, or as a first turn."""
-        if request.conversation is None and request.prompt_len < min(
-            256, self._kv.room_tokens // 1024
-        ):
-            return
-        prompt, name = request.prompt.tobytes(), request.conversation
-        rewritten = min(_REWRITTEN_TOKENS, request.prompt_len // 4)
-        cache_scope = _digest(request.salt, request.adapter)
-        conversation = self.turns[request] = Conversation(
-            number=request.request_id,
-            tenant=request.tenant,
-            salt=request.salt,
-            adapter=request.adapter,
-            urgency=request.urgency,
-            name=None if name is None else _digest(name, request.tenant, request.salt),
-            cache_scope=cache_scope,
-            owner_scope=_digest(cache_scope, request.tenant, name),
-            prefix=prompt[: len(prompt) - rewritten * _TOKEN_BYTES],
-        )
-        if (number := self._by_owner.longest_prefix(conversation.owner_scope, prompt)) is not None:
-            self._continue(self._paused[number], conversation, prompt)
-        self._by_cache.add(conversation.entry)
-        if conversation.name is not None:
-            self._by_name.setdefault(conversation.name, set()).add(conversation)
+        if request.conversation_id:
+            self._named.setdefault(request.conversation_id, {})[request] = False
 
-    def evicted_tokens(self, request: Request, hit_tokens: int) -> int:
-        """Return how many tokens of a turn's history were computed before, and are not in a hit."""
-        conversation = self.turns[request]
-        if conversation.identity is not self._kv.identity or request.max_reuse() is not None:
-            return 0
-        evicted = min(conversation.computed_tokens, request.prompt_len - 1) - hit_tokens
-        return evicted if evicted >= self._kv.tokens_per_block else 0
+    def hold(self, request: Request, hit: PrefixHit, running: list[Request]) -> bool:
+        """Hold back the first waiting request if it should wait for room, and say so."""
+        if not (self._is_on and hit.evicted_tokens and request.is_continuation):
+            return False
+        if request.num_starts or request in self._released:
+            return False
+        tokens, blocks = self._kv.unshared_size(request, hit)
+        if not _is_cold(hit.evicted_tokens, tokens):
+            return False
+        now_s = self._clock()
+        turn = _HeldTurn(now_s, now_s + self._max_hold_s(tokens), tokens, blocks)
+        is_first = not self.held or request.urgency > self._held.first(now_s).urgency
+        if is_first and self._has_room(request, turn, running, now_s):
+            return False
+        self._held.add(request, turn)
+        return True
 
-    def note_first_step(self, request: Request) -> int:
-        """Count and return the tokens that a turn computes again."""
-        if request not in self.turns:
-            return 0
-        hit = request.sequences[0].sequence.num_computed + request.sequences[0].num_external
-        evicted = self.evicted_tokens(request, max(hit, request.cached_tokens))
-        self.num_recomputed_tokens += evicted
-        if (conversation := self.turns[request]).first_hit is None:
-            conversation.first_hit = request.cached_tokens
-        return evicted
+    def next_to_release(self, running: list[Request], is_idle: bool) -> Request | None:
+        """Return a held turn that should go back to the queue now. At least one must be held."""
+        now_s = self._clock()
+        if late := self._held.overdue(now_s):
+            return late
+        first = self._held.first(now_s)
+        if is_idle:
+            return first
+        # The room that an earlier turn was released for still looks unused, until that starts.
+        if any(other.urgency >= first.urgency for other in self._released):
+            return None
+        return first if self._has_room(first, self._held.turns[first], running, now_s) else None
+
+    def release(self, request: Request) -> None:
+        self._held.remove(request, uses_turn=True)
+        self._released.add(request)
+
+    def is_spared_by(self, request: Request, evicted_tokens: int) -> bool:
+        """Return whether a turn is held, and would not be if it had lost only so many tokens."""
+        turn = self._held.turns.get(request)
+        return turn is not None and not _is_cold(evicted_tokens, turn.tokens)
+
+    def note_start(self, request: Request) -> None:
+        self._released.discard(request)
 
     def remove(self, request: Request) -> None:
-        """Let a request's conversation pause, now that the request holds no blocks."""
-        if (conversation := self.turns.pop(request, None)) is None:
-            return
-        start = len(conversation.prefix) // _TOKEN_BYTES
-        answer = request.outputs[0].token_ids if request.outputs else []
-        if answer:
-            kept = np.array([] if request.is_beam_search else answer[:-1], np.int32)
-            conversation.rest = request.prompt[start:].tobytes() + kept.tobytes()
-            conversation.computed_tokens = request.prompt_len + len(kept)
-            conversation.identity = request.identity
-        conversation.paused_at_s = self._clock()
-        self._paused[conversation.number] = conversation
-        self._paused_bytes += len(conversation.prefix) + len(conversation.rest)
-        self._by_owner.add((conversation.owner_scope, conversation.prefix, conversation.number))
-        if conversation.is_ended:
-            self._end(conversation)
-        elif not conversation.is_continued:
-            self._vacate(conversation)  # Most requests never get a second turn.
-        elif self._has_place(conversation):
-            self._paused_in_place[conversation] = None
-        max_bytes = MAX_REMEMBERED_ROOMS * self._kv.room_tokens * _TOKEN_BYTES
-        max_count = min(MAX_CONVERSATIONS, self._kv.room_tokens // self._kv.tokens_per_block)
-        while len(self._paused) > max_count or self._paused_bytes > max_bytes:
-            self._forget(next(iter(self._paused.values())))
+        """Forget a request that holds no blocks any more, and may never have been added."""
+        self._released.discard(request)
+        if request in self.held:
+            self._held.remove(request, uses_turn=False)
+        if self._is_on and request.is_continuation and request.num_starts:
+            answer_tokens, release = request.num_output_tokens, self._kv.last_release()
+            self._ends.append(_TurnEnd(self._clock(), release, answer_tokens, request.urgency))
+        if request in (named := self._named.get(request.conversation_id, {})):
+            if named.pop(request):
+                self._kv.end_conversation(request.conversation_id)
+            if not named:
+                del self._named[request.conversation_id]
 
-    def end(self, name: str, tenant: str | bytes | None, salt: str | bytes | None) -> None:
-        """End all conversations of a name, each once its turn has ended."""
-        for conversation in list(self._by_name.get(_digest(name, tenant, salt), ())):
-            conversation.is_ended = True
-            if conversation.paused_at_s is not None:
-                self._end(conversation)
+    def end(self, conversation_id: int) -> None:
+        """Have a conversation's own blocks evicted first, those of its open turns once they end."""
+        self._kv.end_conversation(conversation_id)
+        if named := self._named.get(conversation_id):
+            named.update(dict.fromkeys(named, True))
 
-    def place(self, conversation: Conversation) -> None:
-        if not self._has_place(conversation):
-            places = self.places.setdefault(conversation.tenant, TenantPlaces())
-            self.placed_tokens -= places.tokens
-            places.add(conversation)
-            self.placed_tokens += places.tokens
-            self.placed_urgencies[conversation.urgency] += 1
+    def _has_room(
+        self, request: Request, turn: _HeldTurn, running: list[Request], now_s: float
+    ) -> bool:
+        """Return whether a turn fits without the blocks of any pause that is within its grace.
 
-    def displace(self, conversation: Conversation, demote: bool) -> None:
-        """Take a conversation's place. With `demote`, its own blocks are the first to be evicted."""
-        self._vacate(conversation)
-        if demote:
-            self._demote(conversation, self._by_cache.shared_tokens(conversation.entry), 34)
+        Replacing a paused history gains its room for the rest of its pause, which is guessed to be
+        as long again. The price is the prefill, during which the running requests' room is wasted.
+        """
+        live_blocks, pending_blocks = self._kv.running_blocks(running)
+        delayed_turns = 1 + (live_blocks + pending_blocks) / turn.blocks
+        grace_s = _GRACE_FACTOR * delayed_turns * turn.tokens * self.timer.token_s
+        index = bisect_left(self._ends, now_s - grace_s, key=attrgetter("time_s"))
+        if index == len(self._ends):
+            return True
+        recent = islice(reversed(self._ends), min(len(self._ends) - index, _RECENT_ENDS))
+        urgencies = {end.urgency for end in recent}
+        urgencies.update(other.urgency for other in running if other.is_continuation)
+        if min(urgencies) < request.urgency:
+            return True
+        return self._kv.has_unused(turn.blocks + pending_blocks, self._ends[index].release)
 
-    def paused_in_place(self) -> Iterator[Conversation]:
-        """Yield the paused conversations that have a place, longest pause first."""
-        return iter(self._paused_in_place)
+    def _max_hold_s(self, tokens: int) -> float:
+        """Return a bound that keeps the worst latency within about twice that without holding.
 
-    def lapsed(self) -> Conversation | None:
-        """Return a conversation that has paused for too long to keep its place, if there is one."""
-        first = next(iter(self._paused_in_place), None)
-        return first if first is not None and self._has_lapsed(first) else None
-
-    def _has_lapsed(self, conversation: Conversation) -> bool:
-        paused_at_s = conversation.paused_at_s
-        limit_s = max(_LAPSE_PAUSES * self._mean_pause_s, self.min_lapse_s)
-        return paused_at_s is not None and self._clock() - paused_at_s > limit_s
-
-    min_lapse_s = 0.0
-
-    def _continue(self, earlier: Conversation, conversation: Conversation, prompt: bytes) -> None:
-        start = len(earlier.prefix)
-        agreed = start // _TOKEN_BYTES + _common_tokens(earlier.rest, prompt[start:])
-        conversation.computed_tokens = min(agreed, earlier.computed_tokens)
-        conversation.identity, conversation.first_hit = earlier.identity, earlier.first_hit
-        conversation.is_continued = True
-        assert earlier.paused_at_s is not None
-        self._num_pauses += 1
-        pause_s = self._clock() - earlier.paused_at_s
-        self._mean_pause_s += (pause_s - self._mean_pause_s) / min(self._num_pauses, 256)
-        had_place = self._has_place(earlier)
-        self._forget(earlier)
-        if had_place:
-            self.place(conversation)
-
-    def _end(self, conversation: Conversation) -> None:
-        shared = self._by_cache.shared_tokens(conversation.entry)
-        self._demote(conversation, max(shared, conversation.first_hit or 0), 0)
-        self._forget(conversation)
-
-    def _demote(self, conversation: Conversation, start: int, priority: int) -> None:
-        tokens = np.frombuffer(conversation.prefix + conversation.rest, np.int32)
-        self._kv.demote(tokens, start, 0, priority, conversation.salt, conversation.adapter)
-
-    def _has_place(self, conversation: Conversation) -> bool:
-        places = self.places.get(conversation.tenant)
-        return places is not None and conversation in places.conversations
-
-    def _vacate(self, conversation: Conversation) -> None:
-        if not self._has_place(conversation):
-            return
-        places = self.places[conversation.tenant]
-        self.placed_tokens -= places.tokens
-        places.remove(conversation)
-        self.placed_tokens += places.tokens
-        if not places.conversations:
-            del self.places[conversation.tenant]
-        self.placed_urgencies[conversation.urgency] -= 1
-        if not self.placed_urgencies[conversation.urgency]:
-            del self.placed_urgencies[conversation.urgency]
-        self._paused_in_place.pop(conversation, None)
-
-    def _forget(self, conversation: Conversation) -> None:
-        self._vacate(conversation)
-        del self._paused[conversation.number]
-        self._paused_bytes -= len(conversation.prefix) + len(conversation.rest)
-        self._by_owner.remove((conversation.owner_scope, conversation.prefix, conversation.number))
-        self._by_cache.remove(conversation.entry)
-        if conversation.name is not None:
-            self._by_name[conversation.name].remove(conversation)
-            if not self._by_name[conversation.name]:
-                del self._by_name[conversation.name]
+        There, a turn would wait for the prefills of all that are held here. Then each token of the
+        longest answer would take a step, in which the turns that end make way for more prefills.
+        """
+        answers = [end.answer_tokens for end in islice(reversed(self._ends), _RECENT_ENDS)]
+        mean_answer = max(1, sum(answers)) / max(1, len(answers))
+        step_tokens = min(self._max_step_tokens, self._kv.device_tokens / mean_answer)
+        queue_tokens = _HOLD_FACTOR * (self._held.tokens + tokens)
+        return (queue_tokens + max(answers, default=0) * step_tokens) * self.timer.token_s
 
 
-def _digest(*parts: str | bytes | None) -> bytes:
-    """Return a short key. Text stands for its bytes, as it does in a salt."""
-    raw = [part.encode(errors="surrogatepass") if isinstance(part, str) else part for part in parts]
-    return hashlib.blake2b(repr(raw).encode(), digest_size=16).digest()
-
-
-def _common_tokens(first: bytes, second: bytes) -> int:
-    count = min(len(first), len(second)) // _TOKEN_BYTES
-    differs = np.frombuffer(first, np.int32, count) != np.frombuffer(second, np.int32, count)
-    return int(differs.argmax()) if differs.any() else count
+def _is_cold(evicted_tokens: int, tokens: int) -> bool:
+    return evicted_tokens > _MAX_EVICTED_SHARE * tokens

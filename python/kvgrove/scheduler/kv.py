@@ -3,20 +3,31 @@
 from bisect import bisect_right
 from collections import Counter
 from functools import partial
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from kvgrove import checks
-from kvgrove.cache.core import ModelId
 from kvgrove.cache.inputs import context
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import with_output
-from kvgrove.cache.stats import Match
 from kvgrove.errors import CacheFullError, RequestTooLargeError
 from kvgrove.params import BeamSearch
 from kvgrove.request import Request, SequenceState
 from kvgrove.sizing import Costs
+
+
+class PrefixHit(NamedTuple):
+    """What a waiting request would find in memory."""
+
+    tokens: int
+    host_tokens: int
+
+    live_blocks: int
+    """The blocks of the hit that running requests hold, which take no further room."""
+
+    evicted_tokens: int
+    """The tokens after the hit that the cache has had."""
+
+    is_continuation: bool
 
 
 class KVManager:
@@ -31,10 +42,9 @@ class KVManager:
         self.tokens_per_block = pool.tokens_per_block
         self.reuses = cache.config.reuse
         self.has_state = pool.slot_bytes > 0
-        blocks = self.total_blocks + pool.capacity.host_blocks
-        self.room_tokens = blocks // max(1, self._num_groups) * self.tokens_per_block
-        """The tokens that the device and the host hold together, in every layer."""
-
+        self.has_stores = bool(self._core.tiers.clients)
+        self.has_tiers = self.has_stores or pool.capacity.host_blocks > 0
+        self.device_tokens = self.total_blocks // self._num_groups * self.tokens_per_block
         costs = Costs(
             groups=pool.groups,
             tokens_per_block=pool.tokens_per_block,
@@ -44,22 +54,6 @@ class KVManager:
         self._blocks_in = costs.blocks_in
         self._group_limits = Counter(costs.block_limits)
         """How many groups hold at most so many blocks of a row. `None` stands for any number."""
-
-    @property
-    def identity(self) -> ModelId:
-        return self._cache.identity
-
-    def demote(
-        self,
-        tokens: NDArray[np.int32],
-        start: int,
-        own: int,
-        priority: int,
-        salt: str | bytes | None,
-        adapter: str | None,
-    ) -> None:
-        """Make the blocks of a prefix from `start` on the first to be evicted."""
-        self._core.native.demote(tokens, context(salt, adapter, None), start, own, priority)
 
     def max_request_tokens(self) -> int | None:
         """Return the most tokens of a prompt and its answer, or `None` if there is no limit."""
@@ -72,13 +66,12 @@ class KVManager:
         """Raise unless a new request could take its first step at its full width, were it alone."""
         needed = max(self._blocks_to_widen(request), self.least_blocks(request))
         if needed > self.total_blocks:
-            tokens = self.total_blocks // self._num_groups * self.tokens_per_block
             width = f" at width {request.width}" if request.width > 1 else ""
             states = self._cache.stats().states
             beside = f", beside state_slots={states.total_slots}" if states else ""
             raise RequestTooLargeError(
                 f"a prompt of {request.prompt_len} tokens{width} needs {needed} blocks, but the "
-                f"whole cache has {self.total_blocks} blocks ({tokens} tokens){beside}"
+                f"whole cache has {self.total_blocks} blocks ({self.device_tokens} tokens){beside}"
             )
 
     def describe_outside_blocks(self, running: list[Request]) -> str:
@@ -115,7 +108,7 @@ class KVManager:
             return self._blocks(request.prompt_len, request.max_new_tokens, request.width)
         return self._blocks_to_widen(request)
 
-    def blocks_to_copy(self, match: Match) -> int:
+    def blocks_to_copy(self, match: PrefixHit) -> int:
         """Return the blocks that a hit holds beside their copies, if it ends inside a block."""
         return self._num_groups if match.tokens % self.tokens_per_block else 0
 
@@ -166,15 +159,31 @@ class KVManager:
             seq.set_external(0)
         return self.fit(sequences, counts)
 
-    def match(self, request: Request) -> Match:
-        """Return what a waiting request would find in memory."""
-        return self._cache.match(
-            request.prefill_tokens(),
-            salt=request.salt,
-            adapter=request.adapter,
-            max_reuse=_hit_limit(request),
-            timeout_s=0,
-        )
+    def match(self, request: Request) -> PrefixHit:
+        tokens, scope = request.prefill_tokens(), context(request.salt, request.adapter, None)
+        return PrefixHit(*self._core.native.prefix_hit(tokens, scope, _hit_limit(request)))
+
+    def unshared_size(self, request: Request, hit: PrefixHit) -> tuple[int, int]:
+        """Return the tokens and blocks of a prompt, without those that running requests hold."""
+        live_tokens = hit.live_blocks // max(1, self._group_limits[None]) * self.tokens_per_block
+        blocks = self.blocks_for(request, 1) - hit.live_blocks
+        return request.prompt_len - live_tokens, max(1, blocks)
+
+    def running_blocks(self, running: list[Request]) -> tuple[int, int]:
+        """Return the blocks that are held, and those that the pending tokens have yet to take."""
+        available = self.headroom([])
+        sequences = [seq for request in running for seq in request.sequences]
+        return self.total_blocks - available, available - self.headroom(sequences)
+
+    def last_release(self) -> int:
+        return self._core.native.releases()
+
+    def has_unused(self, blocks: int, since: int) -> bool:
+        """Return whether a request's blocks and states fit in room unused since a release."""
+        return self._core.native.has_unused(blocks, 2 * self.has_state, since)
+
+    def end_conversation(self, conversation_id: int) -> None:
+        self._core.native.end_conversation(conversation_id)
 
     def open(self, request: Request) -> None:
         """Open a request's first sequence. A beam search that was preempted begins again."""
@@ -187,6 +196,7 @@ class KVManager:
             max_reuse=_hit_limit(request),
             partial_reuse=request.partial_reuse,
             counted=not request.num_starts,
+            conversation=request.conversation_id,
         )
         request.hit_limit = None
         request.num_starts += 1

@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from kvgrove.cache.core import KVCacheCore
+from kvgrove.cache.inputs import context
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.errors import CacheFullError
 from kvgrove.request import Request, SequenceState
 from kvgrove.utils import join
+
+_Tasks: TypeAlias = "dict[Request, asyncio.Task[None]]"
 
 
 class KVLoader:
@@ -20,20 +23,28 @@ class KVLoader:
         self._core = core
         self._connector = connector
         self._cancelled: set[asyncio.Task[None]] = set()
-        self.tasks: dict[Request, asyncio.Task[None]] = {}
+        self.tasks: _Tasks = {}
+
+        self.prefetches: _Tasks = {}
+        """The task that works for a request which still waits. There is at most one."""
+
+        self.prefetch_blocks = 0
+        self._lookups: _Tasks = {}
 
     @property
     def holds_blocks(self) -> bool:
         """Whether transfers hold blocks that no running request has. They all have deadlines."""
-        return bool(self._cancelled or (self._connector and self._connector.transfers))
+        return bool(
+            self._cancelled or self.prefetches or (self._connector and self._connector.transfers)
+        )
 
     def load(self, request: Request, on_done: Callable[[BaseException | None], None]) -> bool:
         """Look beyond the device for a newly opened request. Return whether it has to wait."""
         seq = request.sequences[0]
         if self._core.start_loading(seq.sequence) or self._core.tiers.clients:
-            self._spawn(request, self._from_all(seq), on_done)
+            self._spawn(self.tasks, request, self._from_all(seq), on_done)
         elif self._connector and (tokens := self._connector.match(seq)):
-            self._spawn(request, self._connector.load(seq, tokens), on_done)
+            self._spawn(self.tasks, request, self._connector.load(seq, tokens), on_done)
         return request in self.tasks
 
     def swap_in(self, request: Request, on_done: Callable[[BaseException | None], None]) -> bool:
@@ -42,13 +53,40 @@ class KVLoader:
             self._connector.report_anew(request)
         are_on_their_way = [self._core.start_loading(seq.sequence) for seq in request.sequences]
         if any(are_on_their_way):
-            self._spawn(request, self._from_host(request), on_done)
+            self._spawn(self.tasks, request, self._from_host(request), on_done)
         return request in self.tasks
 
+    def prefetch(self, request: Request, blocks: int, on_done: Callable[[], None]) -> None:
+        """Have the device cache up to `blocks` of a waiting request. A failure is only a miss."""
+
+        def end(_: BaseException | None) -> None:
+            self.prefetch_blocks = 0
+            on_done()
+
+        self.prefetch_blocks = blocks
+        self._spawn(self.prefetches, request, self._into_cache(request), end)
+
+    def look_up(self, request: Request, hit_tokens: int, on_found: Callable[[int], None]) -> None:
+        """Ask the stores how long a hit they would make of a waiting request's hit in memory."""
+
+        async def ask() -> None:
+            scope = context(request.salt, request.adapter, None)
+            lookup = self._core.native.store_lookup(
+                request.prompt, scope, request.max_reuse(), hit_tokens
+            )
+            on_found(max(hit_tokens, await self._core.tiers.fetcher.stored_tokens(lookup)))
+
+        self._spawn(self._lookups, request, ask(), lambda _: None)
+
     def cancel(self, request: Request) -> None:
-        if task := self.tasks.pop(request, None):
-            task.cancel()
-            self._cancelled.add(task)
+        self._cancel(self.tasks, request)
+
+    def cancel_prefetch(self, request: Request) -> None:
+        """Cancel what was started for a request while it waited."""
+        if request in self.prefetches:
+            self.prefetch_blocks = 0
+        self._cancel(self.prefetches, request)
+        self._cancel(self._lookups, request)
 
     async def drain(self) -> None:
         """Wait until no transfer holds the blocks of a request that has stopped running."""
@@ -57,25 +95,32 @@ class KVLoader:
         if self._connector:
             await self._connector.transfers.drain()
 
+    def _cancel(self, tasks: _Tasks, request: Request) -> None:
+        if task := tasks.pop(request, None):
+            task.cancel()
+            self._cancelled.add(task)
+
     def _spawn(
         self,
+        tasks: _Tasks,
         request: Request,
         load: Coroutine[Any, Any, None],
         on_done: Callable[[BaseException | None], None],
     ) -> None:
-        self.tasks[request] = asyncio.create_task(load, name="kvgrove load")
-        self.tasks[request].add_done_callback(partial(self._end, request, on_done))
+        tasks[request] = asyncio.create_task(load, name="kvgrove load")
+        tasks[request].add_done_callback(partial(self._end, tasks, request, on_done))
 
     def _end(
         self,
+        tasks: _Tasks,
         request: Request,
         on_done: Callable[[BaseException | None], None],
         task: "asyncio.Task[None]",
     ) -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         self._cancelled.discard(task)
-        if self.tasks.get(request) is task:
-            del self.tasks[request]
+        if tasks.get(request) is task:
+            del tasks[request]
             on_done(error)
 
     async def _from_all(self, seq: SequenceState) -> None:
@@ -84,6 +129,18 @@ class KVLoader:
         seq.recount()
         if self._connector and (tokens := self._connector.match(seq)):
             await self._connector.load(seq, tokens)
+
+    async def _into_cache(self, request: Request) -> None:
+        with self._core.open(
+            request.prompt,
+            salt=request.salt,
+            adapter=request.adapter,
+            max_reuse=request.max_reuse(),
+            partial_reuse=request.partial_reuse,
+            counted=False,
+            conversation=request.conversation_id,
+        ) as sequence:
+            await sequence.ready()
 
     async def _from_host(self, request: Request) -> None:
         for seq in request.sequences:

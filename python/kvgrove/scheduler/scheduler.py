@@ -22,12 +22,13 @@ from kvgrove.errors import CacheFullError, ModelError, RequestTooLargeError, Res
 from kvgrove.outputs import Output
 from kvgrove.request import Batch, Request, RequestStatus, SequenceState
 from kvgrove.resources.base import ResourceManager
-from kvgrove.scheduler.admission import POLICIES, ConversationPolicy, Decision
+from kvgrove.scheduler.admission import POLICIES, Decision
 from kvgrove.scheduler.batch_builder import BatchBuilder, BatchLayout, ScheduledBatch
 from kvgrove.scheduler.budget import ResourceBudget, SkippedRequests
-from kvgrove.scheduler.conversations import ConversationTracker
-from kvgrove.scheduler.kv import KVManager
+from kvgrove.scheduler.conversations import ConversationPolicy
+from kvgrove.scheduler.kv import KVManager, PrefixHit
 from kvgrove.scheduler.kv_loader import KVLoader
+from kvgrove.scheduler.prefetch import Prefetcher
 from kvgrove.scheduler.queue import AGING_S, FairOrder, PrioritySemaphore, RequestQueue
 from kvgrove.scheduler.update import RequestEvent, SequenceUpdater
 from kvgrove.utils import Signal
@@ -68,8 +69,6 @@ class Scheduler:
         self._clock = clock
         self._budget = ResourceBudget(resources.resource_managers)
         self._policy = POLICIES[config.policy](config, kv, loader, self._budget)
-        self.conversations = ConversationTracker(kv, clock)
-        self.conversation_policy = ConversationPolicy(config, kv, self.conversations, clock)
         self._order = FairOrder()
         self._next_aging_s = clock()
         self._waiting = RequestQueue()
@@ -95,12 +94,15 @@ class Scheduler:
         self.wakeup = Signal()
         """Notified when there may be something new to schedule."""
 
+        self.conversations = ConversationPolicy(config, kv, connector is not None, clock)
+        self._prefetcher = Prefetcher(kv, loader, self._policy, self._budget, self.wakeup.notify)
+        self.num_recomputed_tokens = 0
         self.num_preemptions = 0
         self.num_swaps = 0
 
     @property
     def num_waiting(self) -> int:
-        return self._waiting.count + len(self._blocked) + len(self.conversation_policy.held)
+        return self._waiting.count + len(self._blocked) + len(self.conversations.held)
 
     async def enqueue(self, request: Request, wait: bool) -> None:
         """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
@@ -116,8 +118,9 @@ class Scheduler:
         await self.queue_permits.acquire(request, wait)
 
     def add(self, request: Request) -> None:
-        self.conversations.add(request)
         self._waiting.push(request)
+        self.conversations.add(request)
+        self._prefetcher.add(request)
         self.wakeup.notify()
 
     def forget(self, request: Request) -> None:
@@ -126,7 +129,8 @@ class Scheduler:
         self.queue_permits.release(request)
         self._blocked_since_s.pop(request, None)
         self._skipped.note_end(request)
-        self.conversation_policy.remove(request)
+        self.conversations.remove(request)
+        self._prefetcher.discard(request)
         self._budget.remove(request)
         self._resources.end_request(request)
 
@@ -152,10 +156,10 @@ class Scheduler:
             self._age()
         if self._blocked:
             self._retry_blocked()
-        if (sequences := self._make_room()) is not None and (
-            self._waiting.count or self.conversation_policy.held
-        ):
+        sequences = self._make_room()
+        if sequences is not None and (self._waiting.count or self.conversations.held):
             sequences = self._admit(sequences)
+            self._prefetcher.advance(self.running)
         if not sequences:
             return None
         if previous and (at_limit := previous.layout.at_token_limit()):
@@ -181,6 +185,8 @@ class Scheduler:
 
     def preempt_all(self, keep_kv: bool) -> None:
         """Have all requests wait, with their blocks on the host if `keep_kv` and there is room."""
+        for request in list(self._loader.prefetches):
+            self._prefetcher.discard(request)
         for request in list(self.running):
             self._requeue(request, may_swap=keep_kv)
         for request in [] if keep_kv else [*self._waiting, *self._blocked]:
@@ -191,8 +197,7 @@ class Scheduler:
         """Abort all that remains. The runner must be idle."""
         while self._in_flight:
             self._abort_batch(self._in_flight.pop(), may_have_finished=True)
-        held = self.conversation_policy.held
-        for request in [*self.running, *self._waiting, *self._blocked, *held]:
+        for request in [*self.running, *self._waiting, *self._blocked, *self.conversations.held]:
             self._end(request, RequestStatus.ABORTED, new_error())
         self._free_ended()
 
@@ -202,20 +207,19 @@ class Scheduler:
         """Start waiting requests in order, until one must wait. Return as `_make_room` does."""
         has_moved, must_drain, budget = False, False, None
         deferred: list[Request] = []
-        while request := self._waiting.peek() or self._release_held():
+        while request := self._first_waiting():
             is_full = len(self.running) + len(deferred) >= self._config.max_batch_size
             if is_full and not self._policy.victims(self.running, request):
                 break
-            if evicted := self.conversation_policy.must_hold(request):
-                self._waiting.discard(request)
-                self._move_up(self._order.remove(request))
-                self.conversation_policy.hold(request, evicted)
-                continue
             if self._skipped.skip_if_lacking(request):
+                continue
+            hit = None if request.status is RequestStatus.SWAPPED else self._match(request)
+            if hit and self.conversations.hold(request, hit, self.running):
+                self._hold(request, hit)
                 continue
             budget = budget or self._policy.new_budget(self.running)
             is_alone = not (self.running or self._in_flight or self._loader.holds_blocks)
-            decision, blocks = self._policy.decide(request, self.running, budget, is_alone)
+            decision, blocks = self._policy.decide(request, hit, self.running, budget, is_alone)
             if decision is Decision.START:
                 self._start(request)
                 budget.add(request, self._policy.charge(request, blocks))
@@ -243,12 +247,40 @@ class Scheduler:
         # Admission counts no state slots that a connector or the user holds, so look again.
         return self._make_room() if has_moved else sequences
 
-    def _release_held(self) -> Request | None:
-        """Queue the next held turn as if it had just come, if its time has come."""
-        if request := self.conversation_policy.release(self.running):
-            self._order.assign(request, request.urgency, self._clock())
-            self._waiting.push(request)
-        return request
+    def _first_waiting(self) -> Request | None:
+        """Put back the held turns whose time has come, and return the first of the queue."""
+        while self.conversations.held:
+            is_idle = not (self.running or self._waiting.peek())
+            if not (request := self.conversations.next_to_release(self.running, is_idle)):
+                break
+            self._unhold(request)
+        return self._waiting.peek()
+
+    def _match(self, request: Request) -> PrefixHit:
+        hit = self._kv.match(request)
+        request.is_continuation |= hit.is_continuation
+        request.precomputed_tokens = hit.tokens + hit.evicted_tokens
+        return hit
+
+    def _hold(self, request: Request, hit: PrefixHit) -> None:
+        def on_found(stored_tokens: int) -> None:
+            if self.conversations.is_spared_by(request, request.precomputed_tokens - stored_tokens):
+                self._unhold(request)
+                self._prefetcher.add(request)
+                self.wakeup.notify()
+
+        self._waiting.discard(request)
+        self._move_up(self._order.remove(request))
+        self._skipped.note_end(request)
+        self._prefetcher.discard(request)
+        if self._kv.has_stores:
+            self._loader.look_up(request, hit.tokens, on_found)
+
+    def _unhold(self, request: Request) -> None:
+        """Queue a held turn as if it had just come."""
+        self.conversations.release(request)
+        self._order.assign(request, request.urgency, self._clock())
+        self._waiting.push(request)
 
     def _make_room(self) -> list[SequenceState] | None:
         """Preempt until the running sequences fit, and return them.
@@ -281,7 +313,8 @@ class Scheduler:
         self._budget.charge(request)
         self._move_up(self._order.note_start(request))
         self._skipped.note_start(request)
-        self.conversation_policy.note_start(request)
+        self.conversations.note_start(request)
+        self._prefetcher.discard(request)
         insort(self.running, request, key=attrgetter("order"))
         if request.status is not RequestStatus.SWAPPED:
             self._builder.note_start(request)
@@ -415,12 +448,16 @@ class Scheduler:
         batch.resource_batch, batch.scheduled_s = resource_batch, self._clock()
         self._in_flight.append(batch)
         if batch.inputs.new_requests or self._blocked_since_s:
-            for request in batch.layout.token_counts:
+            for seq, external in zip(layout.sequences, layout.external, strict=True):
+                request = seq.request
                 self._blocked_since_s.pop(request, None)
+                if request.precomputed_tokens:
+                    hit_tokens = seq.sequence.cached_tokens + external
+                    self.num_recomputed_tokens += max(0, request.precomputed_tokens - hit_tokens)
+                    request.precomputed_tokens = 0
                 if request.queued_s is None:
                     request.queued_s = self._clock() - request.arrival_s
                     self.queue_permits.release(request)
-                    self.conversation_policy.note_first_step(request)
         return batch
 
     def _commit(self, batch: ScheduledBatch, output: RunnerOutput) -> None:
@@ -439,7 +476,8 @@ class Scheduler:
             for seq, row in zip(layout.sequences, layout.scheduled, strict=True):
                 if seq.is_active and (error := output.error_of(row.sample_id)):
                     self._fail(seq.request, error, error.__cause__)
-        self.conversation_policy.note_step(batch.scheduled_s, layout.num_tokens)
+        if not layout.is_steady:
+            self.conversations.timer.note_step(batch.scheduled_s, layout.num_tokens)
         if self._connector is not None:
             self._connector.count_hits(layout.sequences, layout.external)
         for request in self.updater.apply(layout, batch.reservation, output):

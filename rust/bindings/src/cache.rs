@@ -1,8 +1,8 @@
 //! The handle of a cache, and the calls that take no single sequence or step.
 
 use kvgrove_core::{
-    BlockId, Cache, Claim, Config, Eviction, LayerKind, Media, Prompt, Reason, Retention,
-    SequenceId, StepPart, TokenRange, Window,
+    BlockId, Cache, Claim, Config, ConversationId, Eviction, LayerKind, Media, Prompt, Reason,
+    Retention, SequenceId, StepPart, TokenRange, Window,
 };
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple, PyWeakrefReference};
@@ -64,7 +64,7 @@ impl CacheHandle {
         Ok(Self(Shared::new(Cache::with_identity(config, identity).map_err(raise)?, clock)))
     }
 
-    #[pyo3(signature = (tokens, scope, max_reuse, claims, partial_reuse = true, is_counted = true))]
+    #[pyo3(signature = (tokens, scope, max_reuse, claims, partial_reuse = true, is_counted = true, conversation = 0))]
     fn open(
         &self,
         tokens: &Bound<'_, PyAny>,
@@ -73,9 +73,11 @@ impl CacheHandle {
         claims: Option<Claims>,
         partial_reuse: bool,
         is_counted: bool,
+        conversation: u64,
     ) -> PyResult<SequenceHandle> {
         let mut prompt = self.prompt(tokens, scope, max_reuse, claims)?;
         (prompt.partial_reuse, prompt.is_counted) = (partial_reuse, is_counted);
+        prompt.conversation = ConversationId::new(conversation);
         SequenceHandle::new(tokens.py(), &self.0, |cache| cache.open(prompt))
     }
 
@@ -101,6 +103,35 @@ impl CacheHandle {
         Ok((found.tokens, found.host_tokens, found.live_blocks, reason, position))
     }
 
+    fn prefix_hit(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        scope: Scope,
+        max_reuse: Option<usize>,
+    ) -> PyResult<(usize, usize, usize, usize, bool)> {
+        let prompt = self.prompt(tokens, scope, max_reuse, None)?;
+        let hit = self.0.with(tokens.py(), |cache| cache.peek(&prompt))?;
+        Ok((hit.tokens, hit.host_tokens, hit.live_blocks, hit.evicted_tokens, hit.is_continuation))
+    }
+
+    fn releases(&self, py: Python<'_>) -> PyResult<u64> {
+        self.0.with(py, |cache| Ok(cache.releases()))
+    }
+
+    fn has_unused(
+        &self,
+        py: Python<'_>,
+        blocks: usize,
+        slots: usize,
+        since: u64,
+    ) -> PyResult<bool> {
+        self.0.with(py, |cache| Ok(cache.has_unused(blocks, slots, since)))
+    }
+
+    fn end_conversation(&self, conversation: ConversationId) {
+        self.0.clean_up(|cache| cache.end_conversation(conversation));
+    }
+
     fn store_lookup(
         &self,
         tokens: &Bound<'_, PyAny>,
@@ -123,18 +154,6 @@ impl CacheHandle {
     ) -> PyResult<usize> {
         let prefix = self.prompt(tokens, scope, None, Some(claims))?;
         self.0.with(tokens.py(), |cache| cache.retain(&prefix, start))
-    }
-
-    fn demote(
-        &self,
-        tokens: &Bound<'_, PyAny>,
-        scope: Scope,
-        start: usize,
-        own_branches: usize,
-        priority: u8,
-    ) -> PyResult<()> {
-        let prefix = self.prompt(tokens, scope, None, None)?;
-        self.0.with(tokens.py(), |cache| cache.demote(&prefix, start, own_branches, priority))
     }
 
     fn evict(&self, tokens: &Bound<'_, PyAny>, scope: Scope, start: usize) -> PyResult<usize> {

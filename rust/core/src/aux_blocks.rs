@@ -143,6 +143,23 @@ impl AuxBlocks {
         self.idle[space as usize][memory as usize].queue.first().map(|rank| rank.4)
     }
 
+    /// The sizes of the idle aux blocks that no checkpoint needs, that are below the default
+    /// priority, or that were unlocked before the release `since`.
+    pub fn unused(&self, space: Space, memory: Memory, since: u64) -> impl Iterator<Item = usize> {
+        let queue = &self.idle[space as usize][memory as usize].queue;
+        let mut rest = queue.range(..);
+        std::iter::from_fn(move || {
+            loop {
+                let &(priority, is_checkpoint, release, _, id) = rest.next()?;
+                if !is_checkpoint || priority < crate::DEFAULT_PRIORITY || release < since {
+                    return Some(self[id].blocks.len());
+                }
+                // The rest of this priority is newer still.
+                rest = queue.range((priority, true, u64::MAX, Reverse(0), id)..);
+            }
+        })
+    }
+
     pub fn insert(&mut self, aux: AuxBlock) -> AuxId {
         let id = self.aux_blocks.insert(aux);
         self.count(id, true);

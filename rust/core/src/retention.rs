@@ -149,8 +149,9 @@ pub(crate) struct Claims {
     levels: Vec<Level>,
     /// The epoch in which the claims were last replaced.
     epoch: Epoch,
-    /// The priority without claims, in place of the default, until a sequence uses the node again.
-    pub demoted_to: Option<Priority>,
+    /// Whether the node's conversation has ended. Without a claim it then has the lowest priority,
+    /// until its next release.
+    pub is_ended: bool,
 }
 
 impl Claims {
@@ -179,8 +180,8 @@ impl Claims {
     }
 
     pub fn priority(&self) -> Priority {
-        let claimed = self.levels.last().map(|level| level.priority);
-        claimed.or(self.demoted_to).unwrap_or(DEFAULT_PRIORITY)
+        let unclaimed = if self.is_ended { 0 } else { DEFAULT_PRIORITY };
+        self.levels.last().map_or(unclaimed, |level| level.priority)
     }
 
     /// The highest priority that a store may use. A store has no clock, so only endless claims

@@ -5,11 +5,11 @@ use std::ops::Range;
 use super::{Cache, Prompt};
 use crate::error::require;
 use crate::events::NumberedEvent;
-use crate::retention::DEFAULT_PRIORITY;
+use crate::fingerprint::{self, Fingerprint};
 use crate::tier::Memory::{Device, Host};
-use crate::tier::Space::Blocks;
-use crate::tree::{NodeId, PrefixMatch};
-use crate::{BlockId, Error, Priority, Result, SubscriberId, Token, fingerprint};
+use crate::tier::Space::{Blocks, States};
+use crate::tree::{NodeId, Precedent, PrefixMatch};
+use crate::{BlockId, ConversationId, Error, Priority, Result, SubscriberId, Token};
 
 /// Why a prefix match ends where it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,10 @@ pub struct Match {
     pub live_blocks: usize,
     /// Why the match is not longer.
     pub reason: Reason,
+    /// The tokens after the hit that the cache has had, and has evicted.
+    pub evicted_tokens: usize,
+    /// Whether the prompt extends an earlier one, as the next turn of a conversation does.
+    pub is_continuation: bool,
 }
 
 impl Cache {
@@ -56,13 +60,24 @@ impl Cache {
         let tokens = found.map_or(0, |found| {
             self.reusable(&tree_tokens, prompt.max_reuse, prompt.partial_reuse, found)
         });
-        let reason = self.reason(prompt, &tree_tokens, found, tokens);
+        let before = match found {
+            Some(found) => tree.fingerprint_at(found),
+            None => fingerprint::of_scope(&prompt.scope),
+        };
+        let reason = self.reason(prompt, &tree_tokens, found, before, tokens);
+        let Precedent { known_tokens, is_continuation } =
+            tree.precedent(found, before, &tree_tokens);
+        // Where a prompt branches off, there may never have been a state or a window to resume from.
+        let was_resumable = is_continuation || known_tokens > found.map_or(0, |found| found.end);
+        let limit = known_tokens.min(prompt.max_reuse).min(prompt.tokens.len() - 1);
+        let limit = limit - limit % self.granularity(prompt.partial_reuse);
+        let evicted_tokens = if was_resumable { limit.saturating_sub(tokens) } else { 0 };
         let mut path = found.iter().flat_map(|found| tree.path(found.node)).map(|id| &tree[id]);
         let live = path.find(|node| node.pins > 0 && node.memory == Device);
         let live_tokens = live.map_or(0, |node| node.end().min(tokens));
         let live_blocks = live_tokens / self.config.tokens_per_block * tree.layout.full;
         let host_tokens = tokens - found.map_or(0, |found| tree.device_tokens(found.node, tokens));
-        Ok(Match { tokens, host_tokens, live_blocks, reason })
+        Ok(Match { tokens, host_tokens, live_blocks, reason, evicted_tokens, is_continuation })
     }
 
     /// Explains why only `reusable` tokens of a prompt hit.
@@ -71,16 +86,13 @@ impl Cache {
         prompt: &Prompt,
         tree_tokens: &[Token],
         found: Option<PrefixMatch>,
+        before: Fingerprint,
         reusable: usize,
     ) -> Reason {
         let (tree, last) = (&self.tree, prompt.tokens.len() - 1);
         let end = found.map_or(0, |found| found.end);
         let at_boundary = !(self.config.partial_reuse && prompt.partial_reuse)
             && (1..self.config.tokens_per_block).contains(&(last - reusable));
-        let before = || match found {
-            Some(found) => tree.fingerprint_at(found),
-            None => fingerprint::of_scope(&prompt.scope),
-        };
         let goes_on = found.is_some_and(|found| {
             end < tree[found.node].end() || (end > 0 && !tree[found.node].children.is_empty())
         });
@@ -93,7 +105,7 @@ impl Cache {
             }
             _ if end > prompt.max_reuse && prompt.max_reuse < last => Reason::MaxReuse,
             _ if end >= last && !at_boundary => Reason::EndOfPrompt,
-            _ if !at_boundary && tree.was_evicted(before(), tree_tokens, end) => Reason::Evicted,
+            _ if !at_boundary && tree.was_evicted(before, tree_tokens, end) => Reason::Evicted,
             _ if end < last && goes_on => Reason::Differs(end),
             _ if at_boundary => Reason::BlockBorder,
             _ => Reason::NeverSeen,
@@ -108,25 +120,6 @@ impl Cache {
         let retention_map = self.tree.retention_map(&prefix.retention, prefix.tokens.len());
         self.tree.replace_claims(node, positions.start, &retention_map);
         Ok(positions.len())
-    }
-
-    /// Gives the unlocked blocks of a prefix that begin at or after `start`, and all that continue
-    /// them, a priority in place of the default until they are used again. Claims still count.
-    ///
-    /// A branch that leaves the prefix before `own_branches` is another prompt's, and keeps the
-    /// blocks before it as they are.
-    pub fn demote(
-        &mut self,
-        prefix: &Prompt,
-        start: usize,
-        own_branches: usize,
-        priority: Priority,
-    ) -> Result<()> {
-        require!(priority <= DEFAULT_PRIORITY, "{priority} is above the default priority");
-        if let Some((node, positions)) = self.cached_part(prefix, start)? {
-            self.tree.demote_path(node, positions.start, own_branches, priority);
-        }
-        Ok(())
     }
 
     /// Evicts the unlocked blocks of a prefix that begin at or after `start`, with all their
@@ -157,6 +150,23 @@ impl Cache {
         let end = found.end - if differs { found.end % self.config.tokens_per_block } else { 0 };
         let start = start.min(end).next_multiple_of(self.config.tokens_per_block);
         Ok((start < end).then(|| (self.tree.split_at_token(found.node, end).last(), start..end)))
+    }
+
+    /// The number of sequences that have been released so far, which numbers the last release.
+    pub fn releases(&self) -> u64 {
+        self.tree.releases()
+    }
+
+    /// Whether the device and the host have room for so many blocks and state slots, without
+    /// evicting any that was used in or after the release `since`.
+    pub fn has_unused(&self, blocks: usize, slots: usize, since: u64) -> bool {
+        self.tree.has_unused(States, slots, since) && self.tree.has_unused(Blocks, blocks, since)
+    }
+
+    /// Gives the lowest priority to the unlocked blocks that only this conversation has used, until
+    /// they are used again. Claims on them still count.
+    pub fn end_conversation(&mut self, conversation: ConversationId) {
+        self.tree.end_conversation(conversation);
     }
 
     /// A block's priority. It is the default for a block that is free, or that does not exist.

@@ -8,7 +8,10 @@ use crate::error::require;
 use crate::sequence::{Checkpoints, Location, State};
 use crate::tier::Memory::{Device, Host};
 use crate::tree::{LockKind, PrefixMatch};
-use crate::{Media, RESERVED_BLOCK, Result, Retention, Scope, Sequence, SequenceId, Token, media};
+use crate::{
+    ConversationId, Media, RESERVED_BLOCK, Result, Retention, Scope, Sequence, SequenceId, Token,
+    media,
+};
 
 /// The tokens and options that a sequence is opened with.
 #[derive(Clone, Debug)]
@@ -29,6 +32,8 @@ pub struct Prompt {
     pub retention: Retention,
     /// Whether its tokens and its hits, later ones included, count in the statistics.
     pub is_counted: bool,
+    /// The named conversation of which it is a turn, for [`Cache::end_conversation`].
+    pub conversation: Option<ConversationId>,
 }
 
 impl Prompt {
@@ -42,6 +47,7 @@ impl Prompt {
             partial_reuse: true,
             retention: Retention::default(),
             is_counted: true,
+            conversation: None,
         }
     }
 
@@ -64,7 +70,7 @@ impl Cache {
         let root = root.unwrap_or_else(|| self.tree.new_root(scope, self.config.reuse));
         let found = self.tree.lookup(root, &tokens);
         let cached = self.reusable(&tokens, max_reuse, partial_reuse, found);
-        let access = self.tree.record_access(found, &tokens);
+        let access = self.tree.record_access(found, &tokens, prompt.conversation);
         let retention_map = self.tree.retention_map(&retention, tokens.len());
         let lock = self.tree.split_at_token(found.node, cached);
         self.tree.acquire(lock, LockKind::Pin, &retention_map);

@@ -19,7 +19,7 @@
 //! | 20 | *own*: all others | the gap between turns, and how many tokens the request added |
 
 use super::guard::LruGuard;
-use super::{PromptHistory, Span, Stamp};
+use super::{ConversationId, PromptEnd, PromptHistory, Span, Stamp};
 
 const BINS: usize = 12;
 const RELEASES_PER_REFRESH: u64 = 64;
@@ -54,8 +54,9 @@ pub(crate) struct AccessFeatures {
     /// The release of the earlier request whose conversation this one continues.
     continued: Option<u64>,
     turn_gap: Option<f32>,
-    prompt_blocks: u32,
     own_class: usize,
+    pub prompt: PromptEnd,
+    pub conversation: Option<ConversationId>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -124,7 +125,8 @@ impl Adaptive {
         let whole = || known.iter().filter(|span| !span.is_partial);
         let whole_blocks: usize = whole().map(|span| span.blocks).sum();
         let continued = (whole().next_back().and_then(|deepest| deepest.stamp)).filter(|stamp| {
-            whole_blocks as f64 >= CONTINUED_SHARE * f64::from(stamp.prompt_blocks)
+            let prompt_blocks = stamp.prompt.tokens as usize / self.tokens_per_block;
+            whole_blocks as f64 >= CONTINUED_SHARE * prompt_blocks as f64
         });
         let turn_gap = continued.map(|stamp| {
             let gap = ((clock - stamp.clock) as f64 / self.pool_blocks + MIN_GAP) as f32;
@@ -137,9 +139,9 @@ impl Adaptive {
         AccessFeatures {
             continued: continued.map(|stamp| stamp.release),
             turn_gap,
-            prompt_blocks: (prompt_tokens / self.tokens_per_block) as u32,
             own_class: turn_gap.map_or(0, |turn_gap| 1 + level(&TURN_GAPS, turn_gap)) * SIZES
                 + size,
+            ..AccessFeatures::default()
         }
     }
 
@@ -149,8 +151,7 @@ impl Adaptive {
         if stamp.release.is_multiple_of(RELEASES_PER_REFRESH) {
             self.classes.iter_mut().for_each(|class| class.refresh(&self.edges));
         }
-        let AccessFeatures { turn_gap, prompt_blocks, .. } = *access;
-        Stamp { turn_gap, prompt_blocks, weight: 1.0 / blocks as f32, ..stamp }
+        Stamp { turn_gap: access.turn_gap, weight: 1.0 / blocks as f32, ..stamp }
     }
 
     /// Puts a node into its class.

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::Priority;
 use crate::tree::{Node, NodeId};
+use crate::{DEFAULT_PRIORITY, Priority};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Leaf {
@@ -38,6 +38,14 @@ impl Leaves {
 
     pub fn len(&self) -> usize {
         self.0.values().map(BTreeSet::len).sum()
+    }
+
+    /// The leaves that are below the default priority, or were released before the release `since`.
+    pub fn unused(&self, since: u64) -> impl Iterator<Item = NodeId> {
+        self.0.iter().flat_map(move |(&(priority, _), leaves)| {
+            let is_unused = move |leaf: &&Leaf| priority < DEFAULT_PRIORITY || leaf.release < since;
+            leaves.iter().take_while(is_unused).map(|leaf| leaf.id)
+        })
     }
 
     /// The oldest and the newest leaf of each class of the lowest priority, with the class.

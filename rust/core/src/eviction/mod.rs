@@ -8,6 +8,10 @@ mod ghosts;
 mod guard;
 mod leaves;
 
+use std::num::NonZeroU64;
+
+use crate::Token;
+use crate::fingerprint::{self, Fingerprint};
 use crate::tree::NodeId;
 pub(crate) use adaptive::AccessFeatures;
 use adaptive::Adaptive;
@@ -26,15 +30,47 @@ pub enum Eviction {
     Lru,
 }
 
+/// A digest of the name that a caller has given to a conversation.
+pub type ConversationId = NonZeroU64;
+
+/// The end of a released prompt, by which to recognise the next turn of its conversation.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct PromptEnd {
+    tokens: u32,
+    /// The fingerprint of the tokens from the last block boundary up to the rewritten ones.
+    fingerprint: Fingerprint,
+}
+
+impl PromptEnd {
+    /// A chat template may rewrite so many of a prompt's last tokens, which begin the answer.
+    const REWRITTEN_TOKENS: usize = 8;
+
+    pub fn of(prompt: &[Token], tokens_per_block: usize) -> Self {
+        let kept = prompt.len().saturating_sub(Self::REWRITTEN_TOKENS);
+        let rest = &prompt[kept - kept % tokens_per_block..kept];
+        let fingerprint = fingerprint::of_blocks(0, rest, tokens_per_block).next().unwrap_or(0);
+        Self { tokens: prompt.len() as u32, fingerprint }
+    }
+
+    /// Whether a longer prompt begins with this one, given that its `agreed` first tokens do.
+    pub fn is_extended_by(self, prompt: &[Token], agreed: usize, tokens_per_block: usize) -> bool {
+        let tokens = self.tokens as usize;
+        (1..prompt.len()).contains(&tokens)
+            && tokens < agreed + tokens_per_block + Self::REWRITTEN_TOKENS
+            && Self::of(&prompt[..tokens], tokens_per_block) == self
+    }
+}
+
 /// The record that a release leaves on each node of its path.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Stamp {
     /// The release's number.
-    release: u64,
+    pub release: u64,
     /// The blocks that had been allocated by then.
     clock: u64,
-    /// The number of whole blocks in the released prompt.
-    prompt_blocks: u32,
+    pub prompt: PromptEnd,
+    /// The conversation that has made all of the node's releases, if one has.
+    pub conversation: Option<ConversationId>,
     /// The usual gap between the conversation's turns, in allocated blocks over the pool's size.
     turn_gap: Option<f32>,
     /// One over the blocks on its path, so that each request counts the same.
@@ -104,7 +140,9 @@ impl Policy {
     /// share.
     pub fn release(&mut self, access: &AccessFeatures, blocks: usize) -> Stamp {
         self.releases += 1;
-        let stamp = Stamp { release: self.releases, clock: self.clock, ..Stamp::default() };
+        let AccessFeatures { prompt, conversation, .. } = *access;
+        let (release, clock) = (self.releases, self.clock);
+        let stamp = Stamp { release, clock, prompt, conversation, ..Stamp::default() };
         match &mut self.adaptive {
             Some(adaptive) => adaptive.release(access, blocks, stamp),
             None => stamp,
@@ -113,6 +151,8 @@ impl Policy {
 
     /// The new stamp of one node of that path.
     pub fn restamp(&mut self, access: &AccessFeatures, release: Stamp, node: Span) -> Stamp {
+        let is_shared = node.stamp.is_some_and(|last| last.conversation != release.conversation);
+        let release = if is_shared { Stamp { conversation: None, ..release } } else { release };
         match &mut self.adaptive {
             Some(adaptive) => adaptive.restamp(access, release, node),
             None => release,

@@ -43,6 +43,9 @@ impl Tree {
             assert!(leaves().all(|(id, node)| queued.contains(id, node)));
             assert_eq!(queued.len(), leaves().count());
         }
+        let own = self.nodes.iter().filter(|(_, node)| node.conversation().is_some());
+        let own_leaves = own.filter(|(_, node)| node.is_evictable()).map(|(id, _)| id);
+        assert_eq!(self.idle.own_leaves().collect::<HashSet<_>>(), own_leaves.collect());
         let listed: usize = self.nodes.values().map(|node| node.children.len()).sum();
         let public = self.nodes.values().filter(|node| node.public).count();
         assert_eq!(listed + self.roots.len(), public, "only live nodes are listed");

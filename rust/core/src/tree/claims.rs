@@ -5,7 +5,7 @@
 //! due.
 
 use super::{NodeId, Tree};
-use crate::retention::{Claim, Claims, Priority, Retention, RetentionMap};
+use crate::retention::{Claim, Claims, Retention, RetentionMap};
 use crate::tier::Memory;
 
 /// A deadline, as an integer that sorts in the same order, and the node to update then.
@@ -72,22 +72,6 @@ impl Tree {
         self.edit_path(id, start, retention_map, |claims, claim| {
             *claims = Claims::replacement(claim, now_s, epoch);
         });
-    }
-
-    /// Demotes the unlocked nodes on the path to `id` from `start` on, and all that branches off
-    /// them. It stops where another prompt branches off before the position `own_branches`.
-    pub fn demote_path(&mut self, id: NodeId, start: usize, own_branches: usize, to: Priority) {
-        self.split_at_token(id, start);
-        let is_own = |&id: &NodeId| {
-            let node = &self[id];
-            let is_shared = node.end() < own_branches && node.children.len() > 1;
-            node.end() > start && !node.is_locked() && !is_shared
-        };
-        if let Some(top) = self.path(id).take_while(is_own).last() {
-            for id in self.subtree(top) {
-                self.edit_claims(id, |claims| claims.demoted_to = Some(to));
-            }
-        }
     }
 
     /// Edits each node that ends after `start`, after splitting it so that one claim covers it.

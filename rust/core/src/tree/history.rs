@@ -3,19 +3,27 @@
 
 use super::{NodeId, PrefixMatch, Tree, key};
 use crate::Token;
-use crate::eviction::{AccessFeatures, PromptHistory, Span};
+use crate::eviction::{AccessFeatures, ConversationId, PromptEnd, PromptHistory, Span};
 use crate::fingerprint::{self, Fingerprint};
 use crate::tier::Memory::{Device, Host};
 use crate::tier::Space::Blocks;
 
 impl Tree {
     /// Reports a prompt and its match to the policy.
-    pub fn record_access(&mut self, found: PrefixMatch, tokens: &[Token]) -> AccessFeatures {
+    pub fn record_access(
+        &mut self,
+        found: PrefixMatch,
+        tokens: &[Token],
+        conversation: Option<ConversationId>,
+    ) -> AccessFeatures {
         let known = self.policy.learns().then(|| self.prompt_history(found, tokens));
-        self.policy.record_access(tokens.len(), &known.unwrap_or_default())
+        let mut access = self.policy.record_access(tokens.len(), &known.unwrap_or_default());
+        access.prompt = PromptEnd::of(tokens, self.tokens_per_block);
+        access.conversation = conversation;
+        access
     }
 
-    /// Stamps every node on the locked path to `id` with a new release, which ends a demotion.
+    /// Stamps every node on the locked path to `id` with a new release.
     pub fn stamp_path(&mut self, id: NodeId, access: &AccessFeatures) {
         if !self[id].public {
             return;
@@ -29,8 +37,8 @@ impl Tree {
             self.idle.remove(next, node);
             node.stamp = Some(self.policy.restamp(access, release, node.span(tokens_per_block)));
             self.idle.insert(next, node);
-            if node.claims.demoted_to.is_some() {
-                self.edit_claims(next, |claims| claims.demoted_to = None);
+            if node.claims.is_ended {
+                self.edit_claims(next, |claims| claims.is_ended = false);
             }
             next = parent;
         }

@@ -10,6 +10,7 @@
 mod aux_blocks;
 mod check;
 mod claims;
+mod conversations;
 mod events;
 mod evict;
 mod history;
@@ -42,6 +43,7 @@ use crate::retention::Epoch;
 use crate::tier::{Memory, Space};
 use crate::{Config, Priority, Scope, Token};
 use claims::{Timer, timer};
+pub(crate) use conversations::Precedent;
 use idle::Idle;
 pub(crate) use lock::{LockKind, PrefixLock};
 pub(crate) use lookup::{PrefixMatch, common_prefix};

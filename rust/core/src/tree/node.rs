@@ -7,7 +7,7 @@ use super::rope::Rope;
 use super::run::Run;
 use super::saving::Unsaved;
 use crate::aux_blocks::AuxId;
-use crate::eviction::{Span, Stamp};
+use crate::eviction::{ConversationId, Span, Stamp};
 use crate::fingerprint::Fingerprint;
 use crate::retention::Claims;
 use crate::tier::Memory;
@@ -121,6 +121,11 @@ impl Node {
     /// Whether eviction may take from it now.
     pub fn is_evictable(&self) -> bool {
         self.is_idle() && self.is_leaf()
+    }
+
+    /// The conversation that alone has used the node, if there is one.
+    pub fn conversation(&self) -> Option<ConversationId> {
+        self.stamp?.conversation
     }
 
     /// The node as the eviction policy sees it.

@@ -156,14 +156,11 @@ impl<'a> World<'a> {
         assert_eq!(*mirror, actual);
     }
 
-    /// Replaces the claims on a prefix, demotes it, or evicts it.
+    /// Replaces the claims on a prefix, or evicts it.
     fn retain_or_evict(&mut self) {
         let (_, prefix) = self.prompt();
         let start = self.rng.usize(..2 * prefix.tokens.len()).saturating_sub(prefix.tokens.len());
-        if self.rng.u8(..4) == 0 {
-            let own_branches = self.rng.usize(..=prefix.tokens.len());
-            self.cache.demote(&prefix, start, own_branches, self.rng.u8(..35)).unwrap();
-        } else if self.rng.u8(..3) > 0 {
+        if self.rng.u8(..3) > 0 {
             self.cache.retain(&prefix, start).unwrap();
         } else if self.cache.evict(&prefix, start).unwrap() > 0 {
             self.published = Prefixes::default();
