@@ -159,6 +159,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="tokens in a step (default: 2048)",
     )
     add("--max-waiting", type=int, metavar="N", help="past so many, a 429 (default: 4096)")
+    add(
+        "--admit-conversations",
+        action=argparse.BooleanOptionalAction,
+        help="when conversations outgrow the cache, hold some back so that the others hit "
+        "(default: on)",
+    )
 
     add = parser.add_argument_group("KV events, in vLLM's format").add_argument
     add("--kv-events", metavar="ENDPOINT", help="tcp://*:5557 binds, and tcp://HOST:5557 connects")
@@ -241,7 +247,9 @@ class ServerArgs:
             kv_dtype=torch.float8_e4m3fn if args.kv_fp8 else None,
         )
         self._scheduler = SchedulerConfig(
-            **options.given(args, "max_batch_size", "max_step_tokens", "max_waiting"),
+            **options.given(
+                args, "max_batch_size", "max_step_tokens", "max_waiting", "admit_conversations"
+            ),
             max_model_len=args.max_model_len,
             seed=args.seed,
         )
@@ -323,9 +331,10 @@ async def _log_stats(engine: Engine, interval_s: float) -> None:
         if new.steps == old.steps and not (new.running or new.waiting):
             continue
         speed = (new.computed_tokens - old.computed_tokens) / (time.monotonic() - start_s)
+        held = f" ({new.conversations_held:,} held back)" if new.conversations_held else ""
         line = (
             f"{time.strftime('%Y-%m-%d %H:%M:%S')} Running: {new.running:,}, "
-            f"waiting: {new.waiting:,}, preempted: {new.preemptions - old.preemptions:,}, "
+            f"waiting: {new.waiting:,}{held}, preempted: {new.preemptions - old.preemptions:,}, "
             f"computed: {speed:,.1f} tokens/s, "
             f"KV cache usage: {cache.live_blocks / cache.total_blocks:.1%}"
         )

@@ -27,7 +27,7 @@ from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.serve.chat_completions import ChatRequest
 from kvgrove.serve.completions import CompletionRequest
 from kvgrove.serve.messages import CountTokensRequest, MessagesRequest
-from kvgrove.serve.protocol import Fields, Json, ProtocolRequest
+from kvgrove.serve.protocol import CacheSalt, ConversationName, Fields, Json, ProtocolRequest
 from kvgrove.serve.responses import ResponsesRequest
 from kvgrove.serve.service import APIError, Backend, GenerationRequest, Prompt, T
 from kvgrove.serve.tenants import Tenant, Tenants
@@ -150,6 +150,15 @@ def build_app(backend: Backend, gate: Gate) -> FastAPI:
         token_ids = await backend.query(asked.model, partial(Engine.tokenize, prompt=chat))
         return JSONResponse({"input_tokens": len(token_ids)})
 
+    @app.post("/v1/end_conversation")
+    async def end_conversation(request: Request) -> Response:
+        tenant, body = gate.authenticate(request), await gate.body(request)
+        asked = await _parsed(partial(_EndConversationRequest.parse, body), body)
+        if not asked.conversation:
+            raise APIError(400, "conversation: the name must not be empty", "conversation")
+        await backend.end_conversation(asked.conversation, tenant, asked.cache_salt)
+        return JSONResponse({})  # The same for an unknown name, so that none can be guessed.
+
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         gate.authenticate(request)
@@ -258,6 +267,11 @@ class _Answer(Response):
             last = self._protocol.error_events(api_error, self._events_sent)
         if self._has_begun:
             await send_piece(last, more=False)
+
+
+class _EndConversationRequest(Fields):
+    conversation: ConversationName
+    cache_salt: CacheSalt | None = Field(None, repr=False)
 
 
 class _TokenizeRequest(Fields):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field
 from pydantic_core import from_json
 
 from kvgrove.models.tokenizer import Tokenizer
@@ -14,6 +14,7 @@ from kvgrove.serve.protocol import (
     BlockFormatter,
     ChatBuilder,
     ContentBlock,
+    ConversationName,
     Fields,
     Function,
     Json,
@@ -143,6 +144,12 @@ class _Diagnostics(Fields):
     previous_message_id: ResponseId | None = None
 
 
+class _Metadata(BaseModel, strict=True, frozen=True, defer_build=True):
+    """Unlike `Fields`, it ignores unknown keys, since no metadata can change an answer."""
+
+    user_id: ConversationName | None = None
+
+
 class CountTokensRequest(ProtocolRequest, _Cacheable):
     id_prefix = "msg_"
     ignored = ProtocolRequest.ignored | {"inference_geo", "speed"}
@@ -157,6 +164,7 @@ class CountTokensRequest(ProtocolRequest, _Cacheable):
     max_tokens: int | None = None
     stop_sequences: Stops = []
     diagnostics: _Diagnostics = _Diagnostics()
+    metadata: _Metadata = _Metadata()
 
     @classmethod
     def refusal(cls, name: str) -> APIError:
@@ -200,6 +208,9 @@ class CountTokensRequest(ProtocolRequest, _Cacheable):
 
     def comparison_id(self) -> str | None:
         return self.diagnostics.previous_message_id
+
+    def conversation(self) -> str | None:
+        return super().conversation() or self.metadata.user_id or None
 
     def formatter(self, response_id: str, tokenizer: Tokenizer | None) -> "_Formatter":
         return _Formatter(self, response_id, tokenizer)

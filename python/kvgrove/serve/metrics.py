@@ -10,7 +10,7 @@ from prometheus_client import Histogram, Metric
 
 from kvgrove.cache.stats import CacheStats
 from kvgrove.engine.engine import Engine
-from kvgrove.outputs import Delta, Result
+from kvgrove.outputs import Delta, EngineStats, Result
 
 _MEMORIES = ("device", "host")
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
@@ -58,12 +58,17 @@ class Metrics:
         self.timers: set[RequestTimer] = set()
 
     def collect(self) -> list[Metric]:
-        cache = self._engine.cache.stats()
+        stats, cache = self._engine.stats(), self._engine.cache.stats()
         histograms = [metric for family in self._families.values() for metric in family.collect()]
-        return [*self._requests(), *self._cache(cache), *self._tiers(cache), *histograms]
+        return [
+            *self._requests(stats),
+            *self._conversations(stats),
+            *self._cache(cache),
+            *self._tiers(cache),
+            *histograms,
+        ]
 
-    def _requests(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
+    def _requests(self, stats: EngineStats) -> Iterator[Metric]:
         for name, description, value in (
             ("num_requests_waiting", "Requests that wait to start or go on.", stats.waiting),
             ("num_requests_running", "Requests in the batch.", stats.running),
@@ -87,6 +92,14 @@ class Metrics:
             }
             labels["max_lora"] = str(len(names))
             yield self._metric("vllm:lora_requests_info", "Adapters in use.", time.time(), labels)
+
+    def _conversations(self, stats: EngineStats) -> Iterator[Metric]:
+        for name, description, value in (
+            ("num_conversations_running", "Conversations admitted.", stats.conversations_running),
+            ("num_conversations_held", "Conversations held back.", stats.conversations_held),
+            ("recomputed_tokens_total", "Tokens evicted and recomputed.", stats.recomputed_tokens),
+        ):
+            yield self._metric(f"kvgrove:{name}", description, value)
 
     def _cache(self, stats: CacheStats) -> Iterator[Metric]:
         hits = sum(tier.hit_tokens for name, tier in stats.tiers.items() if name in _MEMORIES)

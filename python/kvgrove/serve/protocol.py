@@ -9,9 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
+from hashlib import blake2b
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -46,6 +48,12 @@ Count = Annotated[int, Field(ge=1, lt=2**63)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=32, fail_fast=True)]
 ResponseId = Annotated[str, Field(max_length=256)]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
+
+ConversationName = Annotated[
+    str, AfterValidator(lambda name: name and blake2b(name.encode(), digest_size=16).hexdigest())
+]
+"""Parses to a digest, so that a name of any length takes little memory. An empty one stays so."""
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _SAMPLING_FIELDS = frozenset(field.name for field in fields(Sampling))
@@ -128,7 +136,6 @@ class ProtocolRequest(Fields):
 
     ignored = {
         "metadata",
-        "prompt_cache_key",
         "prompt_cache_retention",
         "request_id",
         "safety_identifier",
@@ -154,7 +161,8 @@ class ProtocolRequest(Fields):
     min_tokens: int = 0
     stop_token_ids: Annotated[list[int], Field(max_length=MAX_BIASES, fail_fast=True)] = []
 
-    cache_salt: str | None = Field(None, min_length=1, max_length=1024, repr=False)
+    cache_salt: CacheSalt | None = Field(None, repr=False)
+    prompt_cache_key: ConversationName = ""
     priority: int = Field(0, gt=-(2**63), lt=2**63)
     retention: _Retention | None = None
 
@@ -197,6 +205,10 @@ class ProtocolRequest(Fields):
         """Return the id of the earlier response against which a miss is to be explained."""
         return None
 
+    def conversation(self) -> str | None:
+        """Return the name of the conversation of which this is a turn, if the client gives one."""
+        return self.prompt_cache_key or None
+
     def translate(self, tenant: Tenant) -> GenerationRequest:
         retention, breakpoints = None, self.breakpoints()
         if (given := self.retention) is not None:
@@ -216,6 +228,7 @@ class ProtocolRequest(Fields):
             is_prefill_only=is_prefill_only,
             stream=self.stream,
             new_formatter=partial(self.formatter, response_id),
+            conversation=self.conversation(),
             cache_salt=self.cache_salt,
             priority=self.priority,
             retention=retention,

@@ -34,6 +34,7 @@ from kvgrove.serve import OpenEngine
 from kvgrove.serve.app import Gate, build_app
 from kvgrove.serve.diagnostics import PromptRecord, RecordKey
 from kvgrove.serve.service import APIError, GenerationRequest, Query, Send, Service, T
+from kvgrove.serve.tenants import Tenant
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -184,6 +185,9 @@ class Replica:
         except Exception as error:
             return APIError.from_exception(error)
 
+    async def end_conversation(self, name: str, tenant: Tenant, cache_salt: str | None) -> None:
+        await self._service.end_conversation(name, tenant, cache_salt)
+
     async def prompt_record(self, key: RecordKey) -> PromptRecord | None:
         return self._service.history.find(key)
 
@@ -238,6 +242,10 @@ class Gateway:
         if isinstance(answer, APIError):
             raise answer
         return answer
+
+    async def end_conversation(self, name: str, tenant: Tenant, cache_salt: str | None) -> None:
+        """Tell every replica, since turns are routed by their prompts and not by their names."""
+        await self._ask_all("end_conversation", name, tenant, cache_salt)
 
     async def drain(self, timeout_s: float) -> None:
         """Take no more requests, and end the others in time: Ray closes only an idle replica."""

@@ -166,6 +166,9 @@ class GenerationRequest:
     is_prefill_only: bool = False
     """Whether the client wants no tokens. The engine still draws one, which is left out."""
 
+    conversation: str | None = None
+    """A digest of the client's name for the conversation, which holds within a tenant and salt."""
+
     cache_salt: str | None = field(default=None, repr=False)
     priority: int = 0
     retention: Retention | None = None
@@ -202,6 +205,9 @@ class Backend(Protocol):
 
     async def query(self, model: str | None, query: Query[T]) -> T:
         """Run a query on an engine. If a `model` is named, it must be one that is served."""
+
+    async def end_conversation(self, name: str, tenant: Tenant, cache_salt: str | None) -> None:
+        """End the conversations of that name, on whichever engines have them."""
 
     async def models(self) -> list[str]: ...
 
@@ -298,6 +304,9 @@ class Service:
             await self._adapter(model)
         return await query(self._engine)
 
+    async def end_conversation(self, name: str, tenant: Tenant, cache_salt: str | None) -> None:
+        self._engine.end_conversation(name, salt=tenant.salt(cache_salt), tenant=tenant.name)
+
     async def models(self) -> list[str]:
         return list(dict.fromkeys([*self._model_names, *self._engine.adapters.names]))
 
@@ -353,7 +362,8 @@ class Service:
             adapter=adapter,
             retention=retention,
             urgency=tenant.urgency(request.priority),
-            tenant=tenant.id or "",  # By default, each salt that a client invents would get a turn.
+            tenant=tenant.name,
+            conversation=request.conversation,
             partial_reuse=False,  # A hit inside a block would confirm a guess of one token.
         )
         if not is_admitted:

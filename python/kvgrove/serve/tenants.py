@@ -28,6 +28,11 @@ class Tenant:
     retention_share: float
     """This tenant's part of `config.max_retention_share`."""
 
+    @property
+    def name(self) -> str:
+        """The engine's `tenant`. With `None`, each salt that a client invents would be a tenant."""
+        return self.id or ""
+
     def salt(self, cache_salt: str | None) -> bytes | None:
         """Return the engine's salt for a client's. No client can spell another tenant's salt, even
         at a keyless server on the same store, because UTF-8 never contains the byte 0xFF."""
