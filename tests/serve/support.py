@@ -18,7 +18,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvgrove as kg
-from tests.support import until
+from tests.support import random_tokens, until
 
 KEY, OTHER_KEY = "sesame", "barley"
 
@@ -150,6 +150,12 @@ def greedy(prompt, max_tokens=8, model="tiny", *, n=1, stream=False, **extra):
     extra_body = {"return_token_ids": True, **extra}
     options = {"max_tokens": max_tokens, "temperature": 0, "n": n, "stream": stream}
     return {"model": model, "prompt": prompt, "extra_body": extra_body, **options}
+
+
+def outgrowing_turns(pool_tokens):
+    """The first and the second prompts of conversations that together take four pools."""
+    second = [random_tokens(pool_tokens // 4, seed) for seed in range(16)]
+    return [prompt[:-8] for prompt in second], second
 
 
 async def drop_a_third(server, prompts, expected, max_tokens):

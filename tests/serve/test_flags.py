@@ -13,6 +13,7 @@ import uvicorn
 import kvgrove as kg
 from kvgrove.cli import options
 from kvgrove.cli.main import main
+from tests.serve.support import outgrowing_turns
 from tests.support import random_tokens, until
 from tests.tiny import stock_greedy
 
@@ -212,6 +213,21 @@ def test_a_busy_engine_logs_its_load_and_hit_rate_and_no_prompt(serve, tokenizer
     assert f"hit rate: {(length - 1) // 16 * 16 / length:.1%} of {length} prompt tokens" in hit
     assert "Running: 0, waiting: 0" in hit
     assert "secret" not in miss + hit
+
+
+@pytest.mark.parametrize(("flag", "holds"), [("", True), ("--no-admit-conversations", False)])
+def test_turns_are_held_back_unless_a_flag_says_otherwise(serve, flag, holds):
+    async def use(session):
+        first_turns, second_turns = outgrowing_turns(512)
+        await session.tokens(first_turns)
+        asked, most_held = asyncio.create_task(session.tokens(second_turns)), 0
+        while not asked.done():
+            most_held = max(most_held, session.engine.stats().conversations_held)
+            await asyncio.sleep(0)
+        await asked
+        return most_held
+
+    assert (serve(flag, use) > 0) == holds
 
 
 def test_only_allowed_origins_may_call_from_a_page(serve):

@@ -141,6 +141,28 @@ def test_messages_responses_and_their_diagnostics_pass_the_gateway(fleet):
         assert response.prompt_cache_diagnostics.type == kind
 
 
+@pytest.mark.parametrize("seed", [100, 200])
+def test_a_conversation_is_named_and_ended_through_the_gateway(fleet, seed):
+    def hit_in_memory(number, name=None):
+        """The long shared start keeps these prompts on one replica."""
+        before = fleet.metric("vllm:prefix_cache_hits_total")
+        prompt = random_tokens(1280, seed) + random_tokens(321, seed + 1 + number)
+        client.completions.create(**greedy(prompt, 1, prompt_cache_key=name))
+        return fleet.metric("vllm:prefix_cache_hits_total") - before
+
+    with fleet.client() as client:
+        for number in range(6):  # They fill the pool.
+            hit_in_memory(number)
+        hit_in_memory(6, "kept")
+        hit_in_memory(7, "ended")
+        client.post("/end_conversation", body={"conversation": "ended"}, cast_to=object)
+        hit_in_memory(8)
+        assert hit_in_memory(6, "kept") == 1600
+        assert 1280 <= hit_in_memory(7, "ended") < 1400
+    held = [sample for sample in fleet.samples() if sample.name == "kvgrove:num_conversations_held"]
+    assert sorted(sample.labels["engine"] for sample in held) == ["0", "1"]
+
+
 def test_requests_succeed_and_hit_the_store_after_a_replica_is_killed(fleet, stock):
     children = psutil.Process(fleet.process.pid).children(recursive=True)
     replicas = [child for child in children if ":kvgrove:Engine" in " ".join(child.cmdline())]
