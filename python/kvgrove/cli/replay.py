@@ -1,42 +1,55 @@
 """`kvgrove replay`. Functions import what they need, so that `--help` loads no dependency.
 
-Only `--model` loads torch, which takes longer than most replays.
+Only `--model` and `--closed-loop` load torch, which takes longer than most replays.
 """
 
 import argparse
 import json
 import os
-import sys
 from dataclasses import dataclass
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from kvgrove import checks
-from kvgrove.cli import terminal
+from kvgrove.cli import charts, closed_loop, terminal
 from kvgrove.cli.plan import load_footprint
-from kvgrove.cli.terminal import counted, format_bytes, format_table, format_tokens, parse_size
+from kvgrove.cli.terminal import (
+    counted,
+    format_bytes,
+    format_table,
+    format_tokens,
+    note,
+    parse_size,
+    split_list,
+)
 from kvgrove.config import CacheConfig
 from kvgrove.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from kvgrove.models.loader import Footprint
     from kvgrove.replay.workload import Workload
 
 POLICIES = get_args(CacheConfig.__annotations__["eviction"])
 
 _ROUND_SIZES = [digit * 10**power for power in range(19) for digit in (1, 2, 5)]
 _MAX_TICKS = 8
+_TRACE_BLOCK_TOKENS = 512
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Replay recorded requests through the real cache, without a model or its memory, and show "
-        "the share of prompt tokens that hit for each size and eviction policy."
+        "the share of prompt tokens that hit for each size and eviction policy. With "
+        "--closed-loop, show how many agents a card carries, and at what latency."
     )
     parser.set_defaults(run=replay)
     add = parser.add_argument
     add(
         "trace",
+        nargs="?",
         metavar="TRACE",
         help="a Mooncake or RAGPulse trace, or a log of prompts, chats or token ids (also ShareGPT "
         "and OpenAI batch files), as JSON, CSV or Parquet, plain or compressed; "
@@ -44,17 +57,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--sizes",
-        type=_items,
+        type=split_list,
         metavar="LIST",
         help="in tokens, such as 500k,2M,8M; with --model also in bytes, such as 40GiB "
-        "(default: six round sizes, up to all the distinct tokens)",
+        "(default: six round sizes, up to all the distinct tokens; 2M with --closed-loop)",
     )
     add(
         "--policy",
-        type=_items,
-        default=",".join(POLICIES),
+        type=split_list,
         metavar="LIST",
-        help="eviction policies (default: %(default)s)",
+        help=f"eviction policies (default: {','.join(POLICIES)}; adaptive with --closed-loop)",
     )
     add(
         "--tokens-per-block",
@@ -66,9 +78,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--trace-block-tokens",
         type=int,
-        default=512,
         metavar="N",
-        help="the tokens that each of a trace's hash_ids stands for (default: %(default)s)",
+        help=f"the tokens for each of a trace's hash_ids (default: {_TRACE_BLOCK_TOKENS})",
     )
     add(
         "--time-field",
@@ -76,7 +87,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="the field that orders the requests, or none for the order of the file "
         "(default: found by its name or its value)",
     )
-    add("--json", action="store_true", help="print a list, with an object for each policy and size")
+    add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", type=Path, metavar="FILE.png", help="draw the curves too; needs kvgrove[plot]")
 
     about = "Only its config and tokenizer are read. Without it, a token is 4 bytes of text."
@@ -87,35 +98,44 @@ def declare(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16"],
         help="of K and V (default: the config's, or else bfloat16)",
     )
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()] or [text]
+    closed_loop.declare(parser)
 
 
 def replay(args: argparse.Namespace) -> None:
-    from kvgrove.replay.simulate import find_ceiling
-
-    policies = [checks.choice("--policy", name.lower(), *POLICIES) for name in args.policy]
+    closed_loop.check_flags(args)
+    names = args.policy or ([CacheConfig().eviction] if args.closed_loop else POLICIES)
+    policies = list(
+        dict.fromkeys(checks.choice("--policy", name.lower(), *POLICIES) for name in names)
+    )
     block = CacheConfig(tokens_per_block=args.tokens_per_block).tokens_per_block
-    checks.integer("--trace-block-tokens", args.trace_block_tokens, 1)
+    if args.trace_block_tokens is not None:
+        checks.integer("--trace-block-tokens", args.trace_block_tokens, 1)
     if args.plot:
-        check_plot(args.plot)
-    token_bytes = _token_bytes(args.model, args.dtype)
+        charts.check_path(args.plot)
+    footprint = _footprint(args.model, args.dtype)
+    token_bytes = footprint.token_bytes if footprint else None
     sizes = _sizes(args.sizes or [], token_bytes, block)
 
-    workload = _read(args)
-    if workload.time_field:
-        _note(f"Requests are in order of {workload.time_field}.")
-    else:
-        _note("Requests are in the order of the file. --time-field NAME orders them by a field.")
-    if (groups := len({prompt.salt for prompt in workload.prompts})) > 1:
-        _note(f"model and cache_salt split the requests into {groups:,} groups that share nothing.")
-    if workload.empty_records:
-        _note(f"Skipped {counted(workload.empty_records, 'empty record')}.")
+    report = (
+        closed_loop.plan_capacity(args, policies, sizes, footprint, partial(_read, args))
+        if args.closed_loop
+        else _open_loop(_read(args), policies, sizes, block, token_bytes)
+    )
+    terminal.write(f"{report.as_json() if args.json else report.as_table()}\n")
+    if args.plot:
+        source = "Generated conversations" if args.trace is None else Path(args.trace).name
+        title = f"{source}, in blocks of {counted(block, 'token')}"
+        charts.save(partial(report.draw, title=title), args.plot)
+
+
+def _open_loop(
+    workload: "Workload", policies: list[Any], sizes: list[int], block: int, token_bytes: int | None
+) -> "Report":
+    from kvgrove.replay.simulate import find_ceiling
+
     with terminal.progress("Finding the ceiling"):
         ceiling = find_ceiling(workload)
-    _note(
+    note(
         f"{counted(len(workload.prompts), 'request')} with "
         f"{counted(workload.total_tokens, 'prompt token')}, of which {ceiling.distinct_tokens:,} "
         f"{'is' if ceiling.distinct_tokens == 1 else 'are'} distinct. "
@@ -123,9 +143,9 @@ def replay(args: argparse.Namespace) -> None:
     )
 
     sizes = sizes or sizes_up_to(ceiling.distinct_tokens, block)
-    report = Report(
+    return Report(
         sizes=sizes,
-        hit_rates=_hit_rates(workload, list(dict.fromkeys(policies)), sizes, block),
+        hit_rates=_hit_rates(workload, policies, sizes, block),
         oversized_requests=[
             sum(prompt.length > size - size % block for prompt in workload.prompts)
             for size in sizes
@@ -133,24 +153,16 @@ def replay(args: argparse.Namespace) -> None:
         ceiling=ceiling.hit_rate,
         token_bytes=token_bytes,
     )
-    terminal.write(f"{report.as_json() if args.json else report.as_table()}\n")
-    if args.plot:
-        title = f"{Path(args.trace).name}, in blocks of {counted(block, 'token')}"
-        save_plot(report, title, args.plot)
 
 
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
-def _token_bytes(model: str | None, dtype: str | None) -> int | None:
+def _footprint(model: str | None, dtype: str | None) -> "Footprint | None":
     if model is None:
         if dtype is not None:
             raise InvalidArgumentError("--dtype needs --model")
         return None
     footprint = load_footprint(model, dtype)
-    _note(f"A token of {model} takes {format_bytes(footprint.token_bytes)} in {footprint.dtype}.")
-    return footprint.token_bytes
+    note(f"A token of {model} takes {format_bytes(footprint.token_bytes)} in {footprint.dtype}.")
+    return footprint
 
 
 def _sizes(texts: list[str], token_bytes: int | None, block: int) -> list[int]:
@@ -176,7 +188,7 @@ def _read(args: argparse.Namespace) -> "Workload":
                 workload = read_workload(
                     file,
                     encoder,
-                    args.trace_block_tokens,
+                    args.trace_block_tokens or _TRACE_BLOCK_TOKENS,
                     folder=None if name == "-" else Path(name).parent,
                     time_field=args.time_field,
                     on_record=lambda: bar.update(file.tell() if size_bytes else 0),
@@ -186,7 +198,15 @@ def _read(args: argparse.Namespace) -> "Workload":
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
     if isinstance(encoder, EstimatingEncoder) and encoder.was_used:
-        _note("Tokens are estimated at 4 bytes of text each. --model NAME counts them exactly.")
+        note("Tokens are estimated at 4 bytes of text each. --model NAME counts them exactly.")
+    if workload.time_field:
+        note(f"Requests are in order of {workload.time_field}.")
+    else:
+        note("Requests are in the order of the file. --time-field NAME orders them by a field.")
+    if (groups := len({prompt.salt for prompt in workload.prompts})) > 1:
+        note(f"model and cache_salt split the requests into {groups:,} groups that share nothing.")
+    if workload.empty_records:
+        note(f"Skipped {counted(workload.empty_records, 'empty record')}.")
     return workload
 
 
@@ -254,54 +274,33 @@ class Report:
             columns.append(["Too large", *(f"{count:,}" for count in self.oversized_requests), ""])
         return format_table(columns)
 
+    def draw(self, figure: "Figure", title: str) -> None:
+        from matplotlib.ticker import PercentFormatter
+
+        axes = figure.subplots()
+        for policy, rates in self.hit_rates.items():
+            axes.plot(self.sizes, rates, marker="o", label=policy, clip_on=False)
+        ceiling = self.ceiling
+        axes.axhline(
+            ceiling, color="gray", linestyle="--", label=f"unlimited memory: {ceiling:.1%}"
+        )
+
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        ticks = _spread(self.sizes)
+        axes.set_xticks(ticks, [_label(size, self.token_bytes) for size in ticks])
+        axes.set_xlabel("Cache size in tokens")
+        axes.set_ylim(0, 1.08 * ceiling or 1)
+        axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        axes.set_ylabel("Prompt tokens that hit")
+        axes.set_title(title, parse_math=False)
+        axes.legend()
+
 
 def sizes_up_to(tokens: int, tokens_per_block: int) -> list[int]:
     """Return up to six round sizes, of which the last is the first that holds `tokens`."""
     sizes = [size for size in _ROUND_SIZES if size >= tokens_per_block]
     return sizes[: sum(size < tokens for size in sizes) + 1][-6:]
-
-
-def check_plot(path: Path) -> None:
-    """Raise now whatever would stop `save_plot` after a long replay."""
-    from kvgrove.utils import needing  # It imports anyio, which --help does without.
-
-    with needing("plot"):
-        import_module("matplotlib")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InvalidArgumentError(f"--plot must end in .png, .svg or .pdf, not {path.name!r}")
-    if not path.parent.is_dir():
-        raise InvalidArgumentError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InvalidArgumentError(f"cannot write {path}: it is a folder, or read-only")
-
-
-def save_plot(report: Report, title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
-    figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
-    axes = figure.subplots()
-    for policy, rates in report.hit_rates.items():
-        axes.plot(report.sizes, rates, marker="o", label=policy, clip_on=False)
-    ceiling = report.ceiling
-    axes.axhline(ceiling, color="gray", linestyle="--", label=f"unlimited memory: {ceiling:.1%}")
-
-    axes.set_xscale("log")
-    axes.minorticks_off()
-    ticks = _spread(report.sizes)
-    axes.set_xticks(ticks, [_label(size, report.token_bytes) for size in ticks])
-    axes.set_xlabel("Cache size in tokens")
-    axes.set_ylim(0, 1.08 * ceiling or 1)
-    axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-    axes.set_ylabel("Prompt tokens that hit")
-    axes.set_title(title, parse_math=False)
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend()
-    try:
-        figure.savefig(path, bbox_inches="tight", pad_inches=0.15)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _spread(sizes: list[int]) -> list[int]:

@@ -23,6 +23,15 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+def note(text: str) -> None:
+    """Write a line to standard error, so that standard output has only the result."""
+    print(text, file=sys.stderr)
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()] or [text]
+
+
 def counted(number: int, noun: str) -> str:
     """Return "1 request" or "1,000 requests"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -35,7 +44,7 @@ def format_table(columns: list[list[str]], notes: list[str] | None = None) -> st
     return "\n".join("   ".join(row).rstrip() for row in rows)
 
 
-def parse_size(text: str, token_bytes: int | None) -> int:
+def parse_size(text: str, token_bytes: int | None, flag: str = "--sizes") -> int:
     """Return the tokens in "500k", "1.5M" or, if a token's bytes are known, "40GiB"."""
     if re.match(r"0\d", text):
         raise InvalidArgumentError(
@@ -49,7 +58,7 @@ def parse_size(text: str, token_bytes: int | None) -> int:
             f"a size must be tokens, such as 65536, 500k or 2M, or bytes, such as 40GiB, "
             f"not {text!r}"
         )
-    size_bytes = checks.byte_size("each of --sizes", text)
+    size_bytes = checks.byte_size(f"each of {flag}", text)
     if token_bytes is None:
         raise InvalidArgumentError(f"the size {text} is in bytes, which needs --model")
     return size_bytes // token_bytes

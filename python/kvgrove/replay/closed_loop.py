@@ -112,7 +112,7 @@ class GeneratedCaller:
 
     def conversation(self, rng: random.Random) -> Iterator[Turn]:
         history = _random_tokens(random.Random(self.name), self.shared_tokens)
-        for added, output, pause_s in list(self._lengths(rng)):
+        for added, output, pause_s in list(self.lengths(rng)):
             prompt = np.concatenate([history, _random_tokens(rng, added)])
             answer = _random_tokens(random.Random(pause_s), output)
             yield Turn(prompt, answer, pause_s)
@@ -123,10 +123,10 @@ class GeneratedCaller:
     def mean_tokens(self) -> float:
         """Return the mean length of a history at the end of a turn, without the shared tokens."""
         rng = random.Random(0)
-        turns = ([added + output for added, output, _ in self._lengths(rng)] for _ in range(200))
+        turns = ([added + output for added, output, _ in self.lengths(rng)] for _ in range(200))
         return statistics.fmean(itertools.chain.from_iterable(map(itertools.accumulate, turns)))
 
-    def _lengths(self, rng: random.Random) -> Iterator[tuple[int, int, float]]:
+    def lengths(self, rng: random.Random) -> Iterator[tuple[int, int, float]]:
         """Yield each turn's new tokens, its answer's length, and the pause after it."""
         added, total = self.first_tokens.count(rng), self.shared_tokens
         for _ in range(self.turns.count(rng)):
@@ -274,7 +274,7 @@ class _Layers:
 
 
 class _SimulatedEngine(Engine):
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: "Run", clock: Callable[[], float]) -> None:
         self.answers: dict[int, Ids] = {}
         """What each request will generate, by the seed of its sampling."""
 
@@ -284,7 +284,7 @@ class _SimulatedEngine(Engine):
             device="meta",
             cache=run.cache,
             scheduler=run.scheduler,
-            clock=asyncio.get_running_loop().time,
+            clock=clock,
         )
 
     def _new_executor(self) -> Executor:
@@ -316,6 +316,10 @@ class Run:
 
     duration_s: float = 3000
     """How long is measured, after the warm-up."""
+
+    def max_request_tokens(self) -> int | None:
+        """Return the most tokens of a prompt and its answer that the engine takes."""
+        return _SimulatedEngine(self, lambda: 0.0).max_request_tokens
 
 
 @dataclass(slots=True)
@@ -374,7 +378,7 @@ def simulate(run: Run) -> Outcome:
 
 async def _drive(run: Run) -> Outcome:
     records: list[TurnRecord] = []
-    async with _SimulatedEngine(run) as engine:
+    async with _SimulatedEngine(run, asyncio.get_running_loop().time) as engine:
         calls = (_call(engine, run, index, records) for index in range(len(run.callers)))
         tasks = list(map(asyncio.create_task, calls))
         failed, _ = await asyncio.wait(
@@ -407,5 +411,5 @@ async def _call(engine: Any, run: Run, index: int, records: list[TurnRecord]) ->
             result = await engine.generate(turn.prompt, sampling, salt=turn.salt, **hint)
             record.ended_s, record.cached_tokens = clock(), result.cached_tokens
             if hint and following is None:
-                engine.end_conversation(hint["conversation"])
+                engine.end_conversation(hint["conversation"], salt=turn.salt)
             await asyncio.sleep(turn.pause_s)

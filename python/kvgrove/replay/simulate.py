@@ -44,12 +44,26 @@ class Ceiling(NamedTuple):
 
 
 def find_ceiling(workload: Workload) -> Ceiling:
-    """Return what a cache that never evicts would hit, without building one.
+    """Return what a cache that never evicts would hit, without building one."""
+    hit_tokens = distinct_tokens = 0
+    for prompt, (best, _) in zip(workload.prompts, best_matches(workload), strict=True):
+        hit_tokens += min(best.tokens, prompt.length - 1)  # The last token's logits are needed.
+        distinct_tokens += prompt.length - best.tokens
+    return Ceiling(hit_tokens / workload.total_tokens, distinct_tokens)
 
-    It would match each prompt against the earlier prompt that has most in common with it. In sorted
-    order, that is the nearest earlier prompt on the left or on the right. So the prompts are linked
-    in sorted order and then unlinked from the latest to the earliest: when a prompt's turn comes,
-    its two neighbours are those candidates.
+
+class Match(NamedTuple):
+    tokens: int
+    earlier: int
+    """The index of the prompt that begins with these tokens too."""
+
+
+def best_matches(workload: Workload) -> list[list[Match]]:
+    """Return two matches for each prompt. No earlier prompt has more in common than the first.
+
+    In sorted order, the best match is the nearest earlier prompt on the left or on the right. So
+    the prompts are linked in sorted order and then unlinked from the latest to the earliest: when a
+    prompt's turn comes, its two neighbours are those candidates.
     """
     prompts = [*workload.prompts, Prompt("", (), 0)]  # The empty prompt closes the ring.
     end = len(workload.prompts)
@@ -58,20 +72,19 @@ def find_ceiling(workload: Workload) -> Ceiling:
     for place, index in enumerate(ring):
         left[index], right[ring[place - 1]] = ring[place - 1], index
 
-    hit_tokens = distinct_tokens = 0
+    matches = []
     for index in reversed(range(end)):
-        prompt, before, after = prompts[index], left[index], right[index]
+        before, after = left[index], right[index]
         right[before], left[after] = after, before
-        known = max(
-            _common_tokens(prompt, prompts[before], workload.tokens_per_id),
-            _common_tokens(prompt, prompts[after], workload.tokens_per_id),
+        both = (
+            Match(common_tokens(prompts[index], prompts[other], workload.tokens_per_id), other)
+            for other in (before, after)
         )
-        hit_tokens += min(known, prompt.length - 1)  # The last token's logits are needed.
-        distinct_tokens += prompt.length - known
-    return Ceiling(hit_tokens / workload.total_tokens, distinct_tokens)
+        matches.append(sorted(both, reverse=True))
+    return matches[::-1]
 
 
-def _common_tokens(one: Prompt, other: Prompt, tokens_per_id: int) -> int:
+def common_tokens(one: Prompt, other: Prompt, tokens_per_id: int) -> int:
     if one.salt != other.salt:
         return 0
     ids, other_ids = one.ids(), other.ids()

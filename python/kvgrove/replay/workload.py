@@ -33,6 +33,7 @@ from kvgrove.replay.logs import (
 from kvgrove.replay.readers import (
     REQUEST_KEYS,
     Fields,
+    as_integer,
     fields_of,
     is_number,
     located,
@@ -43,6 +44,7 @@ from kvgrove.replay.readers import (
 
 _CHUNK_BYTES = 512
 _MAX_CELLS = 16
+_OUTPUT_KEYS = "output_length", "output_tokens", "completion_tokens"
 
 # The names of a request's time, the most certain first. Any of them may have a unit or a zone.
 _TIME_NAMES = """timestamp time_stamp arrival_time arrival_timestamp arrived_at arrival
@@ -51,6 +53,7 @@ _TIME_NAMES = """timestamp time_stamp arrival_time arrival_timestamp arrived_at 
 _TIME_UNIT = re.compile(
     r"^(unix|epoch)_|(_(in|[mun]?s|secs?|(milli)?seconds|unix|epoch|utc|iso))+$"
 )
+_UNIT_IN_NAME = re.compile(r"(?:^|_)(?:([mun]?s)|secs?|(milli)?seconds)(?:$|_)")
 _TIME_WORD = re.compile(r"time|date|epoch|(^|_)(at|ts|t)($|_)")
 _VAGUE_TIME_WORD = re.compile(r"(^|_)(time|when|sent|start|offset|elapsed|ts|at)($|_)")
 _DURATION_WORD = re.compile(r"latency|duration|response|total|process|queue|wait|token|ttft")
@@ -64,6 +67,8 @@ _NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!
 _ROUNDED_BY_SPREADSHEET = re.compile(r"\d([.,]\d{1,5})?E\+(09|1\d)")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NO_YEAR = datetime(4, 1, 1)
+
+TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
 class Prompt(NamedTuple):
@@ -104,6 +109,15 @@ class Workload:
     time_field: str | None
     """The field by which the requests were ordered. Without one they keep the file's order."""
 
+    times: list[Decimal | None]
+    """Each prompt's time, if it has one of its own."""
+
+    time_unit: str | None
+    """A key of `TIME_UNITS_S`, if the file shows the unit of its times."""
+
+    output_tokens: list[int | None]
+    """The length of each prompt's answer, if its record has that."""
+
     @property
     def total_tokens(self) -> int:
         return sum(prompt.length for prompt in self.prompts)
@@ -131,6 +145,7 @@ def read_workload(
     `folder` is where the file lies. A `time_field` of "none" keeps the order of the file.
     """
     prompts_by_record: list[list[Prompt]] = []
+    outputs: list[int | None] = []
     store, times = ChunkStore(), ArrivalTimes(time_field)
     trace: BlockTrace | ChunkTrace | None = None
     first_place, has_only_numbers = "", True
@@ -160,6 +175,7 @@ def read_workload(
             prompts_by_record.append(
                 [Prompt(salt, store.cut(ids), length) for ids, length in prompts if length]
             )
+            outputs.append(_output_tokens(fields))
             on_record()
     if not any(prompts_by_record):
         raise InvalidArgumentError("it holds no requests")
@@ -167,12 +183,29 @@ def read_workload(
         raise InvalidArgumentError(
             "every prompt is a number, such as a length: a replay needs the prompts themselves"
         )
+    order = times.order()
+    # A record with several prompts does not say which of them its time and its answer belong to.
+    records_of = [(index, prompts_by_record[index]) for index in order]
+    owners = [index if len(own) == 1 else None for index, own in records_of for _ in own]
     return Workload(
-        [prompt for index in times.order() for prompt in prompts_by_record[index]],
+        [prompt for _, own in records_of for prompt in own],
         trace.tokens_per_id if trace else 1,
         prompts_by_record.count([]),
         " and ".join(times.keys) or None,
+        [None if index is None or not times.values else times.values[index] for index in owners],
+        times.unit(),
+        [None if index is None else outputs[index] for index in owners],
     )
+
+
+def _output_tokens(fields: Fields) -> int | None:
+    """Return the length of a record's answer, which may be in the `usage` of its response."""
+    for key in _OUTPUT_KEYS:
+        if key in fields and (count := as_integer(fields[key])) is not None and count >= 0:
+            return count
+    parts = (fields.get(key) for key in ("usage", "response", "body"))
+    counts = (_output_tokens(fields_of(part)) for part in parts if isinstance(part, dict))
+    return next((count for count in counts if count is not None), None)
 
 
 class ArrivalTimes:
@@ -184,6 +217,9 @@ class ArrivalTimes:
     def __init__(self, field: str | None) -> None:
         self.keys: tuple[str, ...] = ()
         """The field that has the time, or two fields with the date and the time of day."""
+
+        self.values: list[Decimal] = []
+        """Each record's time, once `order` has read them."""
 
         self._field = field and snake_case(field)
         self._times: list[tuple[str, str]] = []
@@ -226,6 +262,7 @@ class ArrivalTimes:
                         f"as in 2026-02-13T09:00:00+01:00"
                     )
                 orders.append(sorted(indices, key=times.__getitem__))
+                self.values = self.values or [time for time, _ in times]
         if not orders:
             _, cause = max(failures, key=lambda failure: failure[0])  # It got the furthest.
             raise InvalidArgumentError(f"{cause} (--time-field names another field, or none)")
@@ -238,6 +275,17 @@ class ArrivalTimes:
                     f"decimal mark from a thousands mark: write times as 2026-02-13 09:00 or 1500"
                 )
         return orders[0]
+
+    def unit(self) -> str | None:
+        """Return the unit of `values`, if they are dates or Unix times, or their name has it."""
+        if not self.keys:
+            return None
+        if not _is_numeric(text := self._times[0][1]):
+            return "us"
+        if _UNIX_TIME.fullmatch(text):
+            return list(TIME_UNITS_S)[(len(re.split("[.,]", text)[0]) - 10) // 3]
+        named = _UNIT_IN_NAME.search(self.keys[0])
+        return named and (named[1] or ("ms" if named[2] else "s"))
 
     def _require_one_unit(self) -> None:
         """Logs that were joined may have Unix times in both seconds and milliseconds."""
@@ -253,7 +301,7 @@ class ArrivalTimes:
     def _readings(self) -> list[tuple[str, Callable[[str], tuple[Decimal, str]]]]:
         """Return each way to read the times, with what it expects of them."""
         texts = [text for _, text in self._times]
-        if is_number(texts[0]) or re.fullmatch(r"-?\d[\d,\s]*(\.\d{3})*([.,]\d+)?", texts[0]):
+        if _is_numeric(texts[0]):
             marks = [",.", ".,"] if self._has_text else [",."]
             return [("a number with all its digits", partial(_parse_number, *two)) for two in marks]
         if not any(map(_NUMERIC_DATE.search, texts)):
@@ -346,6 +394,10 @@ def _is_date(text: str) -> bool:
             with suppress(ValueError, ArithmeticError):
                 return bool(_DATE.match(text) and _parse_date(layout, text))
     return False
+
+
+def _is_numeric(text: str) -> bool:
+    return is_number(text) or bool(re.fullmatch(r"-?\d[\d,\s]*(\.\d{3})*([.,]\d+)?", text))
 
 
 def _parse_number(thousands: str, point: str, text: str) -> tuple[Decimal, str]:
