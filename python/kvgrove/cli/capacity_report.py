@@ -102,7 +102,7 @@ class CapacityReport:
         )
 
     def draw(self, figure: "Figure", title: str) -> None:
-        from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+        from matplotlib.ticker import LogLocator, MaxNLocator, StrMethodFormatter
 
         figure.set_figheight(8)
         rates, latencies = figure.subplots(2, sharex=True)
@@ -122,7 +122,10 @@ class CapacityReport:
         rates.legend(title="Step costs are assumed" if self.assumed_costs else None)
         latencies.axhline(target_s, color="gray", linestyle=":", label=f"target: {target_s:,g} s")
         label = f"{statistic.capitalize()} latency in seconds"
-        latencies.set(xlabel="Agents", ylabel=label, ylim=(0, None))
+        latencies.set(xlabel="Agents", ylabel=label, yscale="log")
+        latencies.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        latencies.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        latencies.minorticks_off()
         latencies.xaxis.set_major_locator(MaxNLocator(integer=True))
         latencies.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         latencies.legend()

@@ -338,7 +338,7 @@ def _curves(
     """Run each number of agents, and then those that the search for a target asks for."""
     from kvgrove.replay.capacity import Curve, next_agents
 
-    curves = []
+    curves: list[Curve] = []
     with terminal.progress("Simulating", len(variants) * len(counts)) as bar:
         for variant in variants:
             curve, pending = Curve(variant, {}), list(counts)

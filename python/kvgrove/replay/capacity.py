@@ -88,7 +88,7 @@ def choose_scale(conversations: Sequence[Conversation], pool_tokens: int) -> int
     turns = [turn for conversation in conversations for turn in conversation.turns]
     prompt = statistics.median(turn.prompt_tokens for turn in turns)
     output = statistics.median(turn.output_tokens for turn in turns)
-    return _power_of_two(int(min(prompt / 16, output / 4, pool_tokens / 1024)))
+    return _power_of_two(int(min(prompt / 16, output / 3, pool_tokens / 1024)))
 
 
 def _power_of_two(at_most: int) -> int:

@@ -44,12 +44,12 @@ class Conversation(NamedTuple):
     """How much of its first prompt another conversation begins with too."""
 
     first_tokens: Callable[[], Ids]
-    """Returns at least the shared tokens."""
+    """It returns the start of the first prompt, with at least the shared tokens."""
 
 
 def generate_conversations(caller: GeneratedCaller) -> list[Conversation]:
     rng, conversations = random.Random(0), []
-    system_prompt = partial(np.zeros, caller.shared_tokens, np.int32)
+    system_prompt = np.zeros(caller.shared_tokens, np.int32).view
     for _ in range(_GENERATED_CONVERSATIONS):
         turns, length = list[TurnLengths](), caller.shared_tokens
         for added, output, pause_s in caller.lengths(rng):
@@ -153,15 +153,19 @@ class SamplingCaller:
 
     def conversation(self, rng: random.Random) -> Iterator[Turn]:
         turns, salt, shared_tokens, first_tokens = rng.choice(self.conversations)
-        new_tokens = partial(np.random.default_rng(rng.getrandbits(64)).integers, 0, MAX_TOKEN)
+        generator = np.random.default_rng(rng.getrandbits(64))
+
+        def new_tokens(count: int) -> Ids:
+            return generator.integers(0, MAX_TOKEN, count, np.int32)
+
         # A running sum keeps two prefixes apart that differ between the tokens that are taken.
         shared = first_tokens()[:shared_tokens].astype(np.int64) + 1
         sums = np.cumsum(shared * np.arange(1, 2 * len(shared), 2))[self.scale - 1 :: self.scale]
         history = (sums % MAX_TOKEN).astype(np.int32)
         for turn, following in zip_longest(turns, turns[1:]):
             length, output = (max(1, round(tokens / self.scale)) for tokens in turn[:2])
-            added = new_tokens(max(0, length - len(history)), np.int32)
-            prompt, answer = np.concatenate([history, added])[:length], new_tokens(output, np.int32)
+            added = new_tokens(max(0, length - len(history)))
+            prompt, answer = np.concatenate([history, added])[:length], new_tokens(output)
             yield Turn(prompt, answer, turn.pause_s, salt)
             # A next prompt that is too short for the answer has dropped it, or its reasoning.
             has_answer = following is not None and turn.total_tokens <= following.prompt_tokens

@@ -20,6 +20,7 @@ from typing import IO, NamedTuple
 import dateutil.parser
 import numpy as np
 
+from kvgrove.checks import MAX_TOKEN
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.replay.logs import (
     BlockTrace,
@@ -200,12 +201,11 @@ def read_workload(
 
 def _output_tokens(fields: Fields) -> int | None:
     """Return the length of a record's answer, which may be in the `usage` of its response."""
-    for key in _OUTPUT_KEYS:
-        if key in fields and (count := as_integer(fields[key])) is not None and count >= 0:
-            return count
-    parts = (fields.get(key) for key in ("usage", "response", "body"))
-    counts = (_output_tokens(fields_of(part)) for part in parts if isinstance(part, dict))
-    return next((count for count in counts if count is not None), None)
+    places = [fields]
+    for key in "response", "body", "usage":
+        places += [fields_of(part) for place in places if isinstance(part := place.get(key), dict)]
+    counts = (as_integer(place[key]) for place in places for key in _OUTPUT_KEYS if key in place)
+    return next((count for count in counts if count is not None and 0 <= count <= MAX_TOKEN), None)
 
 
 class ArrivalTimes:
