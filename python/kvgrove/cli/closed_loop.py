@@ -313,11 +313,14 @@ def _experiment(
             max_step_tokens=args.max_step_tokens or defaults.max_step_tokens,
         ),
         tokens_per_block=args.tokens_per_block,
-        scale=args.scale or choose_scale(conversations, variants[0].size_tokens),
         seed=1 if args.seed is None else args.seed,
     )
     if footprint:
         experiment = replace(experiment, layers=footprint.layers, token_bytes=footprint.token_bytes)
+    scale = choose_scale(experiment, variants[0].size_tokens)
+    experiment = replace(experiment, scale=args.scale or scale)
+    if experiment.scale > scale:
+        note(f"A scale above {scale:,} can distort the figures for this work and this pool.")
     limits = [*map(experiment.max_request_tokens, variants), footprint and footprint.max_context]
     limit = min((tokens for tokens in limits if isinstance(tokens, int)), default=checks.MAX_TOKEN)
     room = f"the {limit:,} tokens that the pool{' and the model take' if footprint else ' takes'}"

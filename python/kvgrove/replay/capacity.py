@@ -17,7 +17,7 @@ import torch
 
 from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.errors import InvalidArgumentError
-from kvgrove.layers import Layer, Recurrent, state_bytes, token_elements
+from kvgrove.layers import Layer, Recurrent, state_bytes, token_elements, window_of
 from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, StepCost, simulate
 from kvgrove.replay.conversations import Conversation, SamplingCaller
 from kvgrove.sizing import Costs, group_layers
@@ -83,14 +83,6 @@ class _TurnLoad(NamedTuple):
     pause_s: float
 
 
-def choose_scale(conversations: Sequence[Conversation], pool_tokens: int) -> int:
-    """Return the largest power of two that leaves some tokens to a usual prompt and answer."""
-    turns = [turn for conversation in conversations for turn in conversation.turns]
-    prompt = statistics.median(turn.prompt_tokens for turn in turns)
-    output = statistics.median(turn.output_tokens for turn in turns)
-    return _power_of_two(int(min(prompt / 16, output / 3, pool_tokens / 1024)))
-
-
 def _power_of_two(at_most: int) -> int:
     return 1 << max(0, at_most.bit_length() - 1)
 
@@ -103,7 +95,7 @@ class Experiment:
     cost: StepCost
     scheduler: SchedulerConfig
     tokens_per_block: int
-    scale: int
+    scale: int = 1
     seed: int = 1
     duration_s: float = 3000
 
@@ -116,7 +108,14 @@ class Experiment:
 
     def max_request_tokens(self, variant: Variant) -> int | None:
         """Return the most tokens that a turn can have, and raise if there can be no such cache."""
-        tokens = self._run(variant, 0).max_request_tokens()
+        run = self._run(variant, 0)
+        try:
+            tokens = run.max_request_tokens()
+        except InvalidArgumentError as error:  # Its sizes are the scaled ones.
+            raise InvalidArgumentError(
+                f"a pool of {variant.size_tokens:,} tokens and a host tier of "
+                f"{variant.host_tokens:,} cannot be built at a scale of {self.scale:,}: {error}"
+            ) from None
         # Rounding adds up to a token each to a prompt and to its answer.
         return tokens and max(0, tokens - 2 * (self.scale > 1)) * self.scale
 
@@ -136,10 +135,14 @@ class Experiment:
         return min(by_memory, cycle_s / busy_s)
 
     def choose_duration_s(self, agents: int) -> float:
-        """Return up to 3,000 s, and less if that would take many steps or many turns."""
-        cycle_s = statistics.fmean(load.latency_s + load.pause_s for load in self._loads())
+        """Return 3,000 s, or less if that is slow, but enough for a conversation or ten turns."""
+        cycles_s = [load.latency_s + load.pause_s for load in self._loads()]
+        cycle_s, conversation_s = (
+            statistics.fmean(cycles_s),
+            sum(cycles_s) / len(self.conversations),
+        )
         by_work_s = 10_000 * min(cycle_s / agents, self.cost.step_s * self.scale)
-        return _rounded(max(min(by_work_s, 3000), 10 * cycle_s))
+        return _rounded(max(min(by_work_s, 3000), 10 * cycle_s, conversation_s))
 
     def _loads(self) -> Iterator[_TurnLoad]:
         cost = self.cost
@@ -156,6 +159,12 @@ class Experiment:
     def _run(self, variant: Variant, agents: int) -> Run:
         layers, block = self._scaled_layers(), _power_of_two(self.tokens_per_block // self.scale)
         size, host = (tokens // self.scale for tokens in variant[:2])
+        for name, tokens in ("pool", variant.size_tokens), ("host tier", variant.host_tokens):
+            if 0 < tokens < block * self.scale:
+                raise InvalidArgumentError(
+                    f"a {name} of {tokens:,} tokens is too small for a block at a scale of "
+                    f"{self.scale:,}"
+                )
         if (size + host) // block * len(group_layers(layers).groups) > MAX_BLOCKS:
             raise InvalidArgumentError(
                 f"{variant.size_tokens + variant.host_tokens:,} tokens of memory are over "
@@ -205,6 +214,19 @@ def _token_bytes(layers: Sequence[Layer]) -> int:
 
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
+
+
+def choose_scale(experiment: Experiment, pool_tokens: int) -> int:
+    """Return the largest power of two that leaves some tokens to a usual prompt and answer."""
+    turns = [turn for conversation in experiment.conversations for turn in conversation.turns]
+    prompt = statistics.median(turn.prompt_tokens for turn in turns)
+    output = statistics.median(turn.output_tokens for turn in turns)
+    limits = [prompt / 16, output / 3, pool_tokens / 1024]
+    # A window holds all of a step's tokens. A scaled step has more, which would evict histories.
+    if windowed := _token_bytes(list(filter(window_of, experiment.layers))):
+        share = windowed / _token_bytes(experiment.layers)
+        limits.append(pool_tokens / 16 / (share * experiment.scheduler.max_step_tokens))
+    return _power_of_two(int(min(limits)))
 
 
 def choose_target(experiment: Experiment, statistic: str) -> Target:
