@@ -95,7 +95,7 @@ def test_the_text_has_the_figures_the_answer_and_the_assumed_costs(capsys):
     flags = *QUICK, "--agents", "2,40", "--host-sizes", 0, "--latency-target", 100, "--step-ms", 9
     few, _ = points(capsys, *flags)
     lines = run(capsys, "--closed-loop", *flags)[1].splitlines()
-    rate = f"{few['turns_per_s']:.2f}"
+    rate = f"{few['turns_per_s']:.3f}"
     assert lines[1].split()[:5] == ["2M", "none", "2", rate, f"{few['hit_rate']:.1%}"]
     assert lines[4:] == [
         "With a p99 latency of at most 100 s:",
@@ -121,6 +121,12 @@ def test_turns_that_the_pool_cannot_hold_are_left_out_and_counted(log, capsys):
     assert status == 0
     assert "Left out 1 of 2 turns" in err
     assert "A scale above 1 can distort" in err
+
+
+@pytest.mark.parametrize(("size", "cause"), [("1M", "no attention layer"), ("1GiB", "take none")])
+def test_a_model_without_attention_is_refused(size, cause, tmp_path, capsys):
+    transformers.MambaConfig(num_hidden_layers=1, hidden_size=16).save_pretrained(tmp_path)
+    assert cause in run(capsys, "--closed-loop", "--model", tmp_path, "--sizes", size)[2]
 
 
 def test_a_log_without_conversations_is_refused(log, capsys):

@@ -50,7 +50,7 @@ class CapacityReport:
             {
                 **self._settings(curve.variant),
                 "Agents": f"{agents:,}",
-                "Turns/s": f"{point.turns_per_s:.2f}",
+                "Turns/s": f"{point.turns_per_s:.3f}",
                 "Hit rate": f"{point.hit_rate:.1%}",
                 **{
                     name.capitalize(): f"{getattr(point, f'{name}_latency_s'):,.1f} s"
@@ -76,7 +76,7 @@ class CapacityReport:
         too_many = next((agents for agents in curve.points if agents > most), None)
         if not most:
             return f"the target is missed even with {counted(min(curve.points), 'agent')}."
-        carried = f"{counted(most, 'agent')} at {curve.points[most].turns_per_s:.2f} turns/s"
+        carried = f"{counted(most, 'agent')} at {curve.points[most].turns_per_s:.3f} turns/s"
         return f"{carried}, " + (f"but not {too_many:,}." if too_many else "and no more were run.")
 
     def _settings(self, variant: Variant) -> dict[str, str]:

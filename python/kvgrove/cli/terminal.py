@@ -61,6 +61,8 @@ def parse_size(text: str, token_bytes: int | None, flag: str = "--sizes") -> int
     size_bytes = checks.byte_size(f"each of {flag}", text)
     if token_bytes is None:
         raise InvalidArgumentError(f"the size {text} is in bytes, which needs --model")
+    if not token_bytes:
+        raise InvalidArgumentError(f"the size {text} is in bytes, but the model's tokens take none")
     return size_bytes // token_bytes
 
 

@@ -141,7 +141,7 @@ class Experiment:
             statistics.fmean(cycles_s),
             sum(cycles_s) / len(self.conversations),
         )
-        by_work_s = 10_000 * min(cycle_s / agents, self.cost.step_s * self.scale)
+        by_work_s = min(10_000 * cycle_s / agents, 20_000 * self.cost.step_s * self.scale)
         return _rounded(max(min(by_work_s, 3000), 10 * cycle_s, conversation_s))
 
     def _loads(self) -> Iterator[_TurnLoad]:
@@ -217,11 +217,13 @@ def _rounded(value: float) -> float:
 
 
 def choose_scale(experiment: Experiment, pool_tokens: int) -> int:
-    """Return the largest power of two that leaves some tokens to a usual prompt and answer."""
+    """Return the largest power of two at which a run stays close to an unscaled one."""
     turns = [turn for conversation in experiment.conversations for turn in conversation.turns]
     prompt = statistics.median(turn.prompt_tokens for turn in turns)
     output = statistics.median(turn.output_tokens for turn in turns)
     limits = [prompt / 16, output / 3, pool_tokens / 1024]
+    # Admission times prompts by their steps, so a step must not take much longer than a prompt.
+    limits.append(max(8, prompt / 1024))
     # A window holds all of a step's tokens. A scaled step has more, which would evict histories.
     if windowed := _token_bytes(list(filter(window_of, experiment.layers))):
         share = windowed / _token_bytes(experiment.layers)
