@@ -1,1 +1,1 @@
-"""The capacity planner, which replays recorded requests through a cache without tensors."""
+"""The capacity planner, which runs recorded or generated requests without a model or tensors."""
