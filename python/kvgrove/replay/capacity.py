@@ -222,7 +222,7 @@ def choose_scale(experiment: Experiment, pool_tokens: int) -> int:
     prompt = statistics.median(turn.prompt_tokens for turn in turns)
     output = statistics.median(turn.output_tokens for turn in turns)
     limits = [prompt / 16, output / 3, pool_tokens / 1024]
-    # Admission times prompts by their steps, so a step must not take much longer than a prompt.
+    # With steps that take longer than a usual prompt, admission lengthens the tail of latencies.
     limits.append(max(8, prompt / 1024))
     # A window holds all of a step's tokens. A scaled step has more, which would evict histories.
     if windowed := _token_bytes(list(filter(window_of, experiment.layers))):
