@@ -103,7 +103,7 @@ async def test_only_its_tenant_and_salt_end_a_conversation(
 @pytest.mark.parametrize(("key", "is_continued"), [("first", True), ("second", False)])
 async def test_only_its_tenant_continues_a_conversation(engine, key, is_continued):
     """What a first turn computes was never evicted, so it does not count as recomputed."""
-    async with serving(engine, tenants=kg.TenantConfig(share_cache=True), **KEYS) as clients:
+    async with serving(engine, **KEYS) as clients:
         await completions(clients, "A" * 320, "task")
         await clients.complete("first", random_tokens(POOL_TOKENS - 1, 0), 1)
         assert await completions(clients, "A" * 340, "task", key) == 0

@@ -41,6 +41,11 @@ class Caller:
             if not self._is_due(error):
                 raise
             result = None
+        world.counts["held turn"] += life.engine.stats().conversations_held
+        name = request.keywords["conversation"]
+        if name and len(request.prompt) % 4 == 0 and life.engine.is_running:
+            life.engine.end_conversation(name, salt=request.keywords["salt"])
+            world.note("ended conversation", name)
         if result is not None:
             self._judge(result)
         elif self._streamed and isinstance(request.decoding, kg.Sampling):

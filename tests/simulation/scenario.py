@@ -109,8 +109,10 @@ class Scenario:
             "urgency": rng.randint(-1, 2) if self.has("urgency") else 0,
             "wait": rng.random() < 0.9,
         }
+        prompt = self.prompt()
+        keywords["conversation"] = f"from {prompt[0]}" if len(prompt) % 3 else None
         return RequestSpec(
-            prompt=self.prompt(),
+            prompt=prompt,
             decoding=decoding,
             entries=entries,
             keywords=keywords,

@@ -28,6 +28,7 @@ EVENTS = [
     *("cancellation", "reset", "pause", "released memory", "evict", "retain", "match", "flush"),
     *("replaced adapter", "unloaded adapter", "asynchronous load", "asynchronous save"),
     *("overlapped step", "late row", "aborted follower", "OutputTruncatedError"),
+    *("held turn", "ended conversation"),
     *("ModelError", "ResourceError", "EngineClosedError", "QueueFullError", "RequestTooLargeError"),
 ]
 
