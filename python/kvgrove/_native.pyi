@@ -258,6 +258,9 @@ class SequenceHandle:
     def set_branch_point(self, position: int) -> None:
         """Keep a snapshot at the position where the prompt branches from a stored prefix."""
 
+    def set_rewrite_point(self, position: int) -> None:
+        """Keep a checkpoint at the position from which a later turn will rewrite the prompt."""
+
     def prefix(self) -> PrefixHandle: ...
     def close(self) -> None: ...
 

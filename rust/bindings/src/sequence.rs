@@ -152,6 +152,10 @@ impl SequenceHandle {
         self.cache.with(py, |cache| cache.set_branch_point(self.id, position))
     }
 
+    fn set_rewrite_point(&self, py: Python<'_>, position: usize) -> PyResult<()> {
+        self.cache.with(py, |cache| cache.set_rewrite_point(self.id, position))
+    }
+
     fn prefix(&self, py: Python<'_>) -> PyResult<PrefixHandle> {
         let id = self.cache.with(py, |cache| cache.prefix(self.id))?;
         Ok(PrefixHandle { cache: self.cache.clone(), id })

@@ -12,6 +12,7 @@ use std::ops::Index;
 
 use slotmap::SlotMap;
 
+use crate::checkpoint::Checkpoint;
 use crate::tier::{Memory, Space};
 use crate::{BlockId, Priority};
 
@@ -39,8 +40,8 @@ pub(crate) struct AuxBlock {
     pub swap_locks: u32,
 
     pub priority: Priority,
-    /// Whether a checkpoint needs the block. Blocks that none needs are evicted first.
-    pub is_checkpoint: bool,
+    /// The checkpoint that needs the block. Blocks that none needs are evicted first.
+    pub checkpoint: Checkpoint,
     /// The eviction policy's count of releases when the block was last unlocked.
     pub release: u64,
     /// Whether the block is queued to be written to the stores.
@@ -60,7 +61,7 @@ impl AuxBlock {
             pins: 1,
             swap_locks: 0,
             priority: crate::DEFAULT_PRIORITY,
-            is_checkpoint: false,
+            checkpoint: Checkpoint::None,
             release: 0,
             is_unsaved: false,
         }
@@ -68,6 +69,10 @@ impl AuxBlock {
 
     pub fn space(&self) -> Space {
         if self.window.is_some() { Space::Blocks } else { Space::States }
+    }
+
+    pub fn is_checkpoint(&self) -> bool {
+        self.checkpoint != Checkpoint::None
     }
 
     /// Whether eviction may take it now.
@@ -172,7 +177,7 @@ impl AuxBlocks {
         }
         if aux.is_idle() {
             let idle = &mut self.idle[aux.space() as usize][aux.memory as usize];
-            let rank = (aux.priority, aux.is_checkpoint, aux.release, Reverse(aux.index), id);
+            let rank = (aux.priority, aux.is_checkpoint(), aux.release, Reverse(aux.index), id);
             change(&mut idle.blocks);
             let is_consistent =
                 if enters { idle.queue.insert(rank) } else { idle.queue.remove(&rank) };

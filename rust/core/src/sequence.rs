@@ -15,14 +15,13 @@
 
 use crate::aux_blocks::AuxId;
 use crate::beams::Beams;
+use crate::checkpoint::Checkpoints;
 use crate::error::require;
 use crate::eviction::AccessFeatures;
 use crate::pool::Duplicate;
 use crate::retention::RetentionMap;
 use crate::tree::{BlockSource, LockKind, PrefixLock};
 use crate::{BlockId, Error, Result, StepId, Token};
-
-const HEADER_TOKENS: usize = 8;
 
 slotmap::new_key_type! {
     /// Names an open sequence of one cache. It is never valid again once that is closed.
@@ -62,34 +61,6 @@ pub(crate) struct Reserved {
     pub state_slot: BlockId,
     /// Whether the step computes a single row without a draft, so that its outcome has one shape.
     pub can_be_followed: bool,
-}
-
-/// The positions of a sequence at which later prompts are likely to resume.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Checkpoints {
-    /// The length of the sequence's own prefix hit.
-    pub resumed: usize,
-    /// The position at which its prompt branches from the tree.
-    pub branch: usize,
-    /// The end of its prompt's range with the highest retention priority.
-    pub claimed: usize,
-    pub prompt_tokens: usize,
-    /// The snapshot on its last block boundary, which is a checkpoint only until there is a later
-    /// one.
-    pub rolling: AuxId,
-    /// A snapshot inside its own partial block, which is attached to no node yet.
-    pub unattached: AuxId,
-}
-
-impl Checkpoints {
-    /// For each of those positions, the last block boundary that a prompt could resume at.
-    pub fn boundaries(&self, tokens_per_block: usize) -> [usize; 5] {
-        let last = self.prompt_tokens.saturating_sub(1);
-        // A chat's next turn may leave out the few tokens that open the answer.
-        let before_header = last.saturating_sub(HEADER_TOKENS.min(tokens_per_block / 2));
-        let positions = [self.resumed, self.branch, self.claimed, before_header, last];
-        positions.map(|position| position - position % tokens_per_block)
-    }
 }
 
 /// An open sequence.

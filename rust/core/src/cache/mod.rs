@@ -4,6 +4,7 @@
 
 mod capacity;
 mod check;
+mod checkpoints;
 mod commit;
 mod control;
 mod gather;

@@ -1,44 +1,18 @@
 //! A sequence's position in the tree: its prefix lock, and the window blocks and state that it
 //! needs there.
-//!
-//! A *checkpoint* is a position at which a later prompt is likely to resume. A sequence has one
-//! where it resumed, where its prompt branched from the tree, at the end of its retained range, at
-//! the end of its prompt, and at its own end. The aux blocks that a checkpoint needs are evicted
-//! after the others.
 
 use std::mem::{replace, take};
 use std::ops::Range;
 
 use super::Cache;
 use crate::aux_blocks::{AuxBlock, AuxId};
+use crate::checkpoint::Checkpoint;
 use crate::sequence::Location;
 use crate::tier::Memory::{Device, Host};
 use crate::tree::{LockKind, NodeId};
-use crate::{BlockId, RESERVED_BLOCK, Result, Sequence, SequenceId};
+use crate::{BlockId, RESERVED_BLOCK, Sequence, SequenceId};
 
 impl Cache {
-    /// The next position at which a step should end, so that the recurrent state there gets a
-    /// snapshot.
-    pub fn next_snapshot(&self, id: SequenceId) -> Result<Option<usize>> {
-        let sequence = self.sequence(id)?;
-        Ok(self.snapshot_after(sequence, sequence.computed))
-    }
-
-    /// The first such position after `start`.
-    pub(super) fn snapshot_after(&self, sequence: &Sequence, start: usize) -> Option<usize> {
-        let keeps = self.tree.layout.has_state && self.is_public(sequence);
-        let ahead = start + 1..sequence.tokens.len();
-        let boundaries = sequence.checkpoints.boundaries(self.config.tokens_per_block);
-        boundaries.into_iter().filter(|boundary| keeps && ahead.contains(boundary)).min()
-    }
-
-    /// Whether the state of a step that ends at `end` may be kept as a snapshot when the step
-    /// commits.
-    pub(super) fn may_keep_snapshot(&self, sequence: &Sequence, end: usize) -> bool {
-        let is_boundary = end.is_multiple_of(self.config.tokens_per_block);
-        self.is_public(sequence) && (is_boundary || end == sequence.checkpoints.prompt_tokens)
-    }
-
     /// Whether other sequences may reuse what this one computes.
     pub(super) fn is_public(&self, sequence: &Sequence) -> bool {
         self.tree[sequence.lock.prefix_node].public && !sequence.is_tainted
@@ -103,7 +77,7 @@ impl Cache {
             tree.needed_window_blocks(sequence.lock.last(), sequence.computed, &sinks.collect());
         let lock_kind = sequence.lock_kind();
         needed.iter().for_each(|&aux| tree.lock_aux(aux, lock_kind));
-        let boundaries = sequence.checkpoints.boundaries(self.config.tokens_per_block);
+        let (checkpoints, block) = (sequence.checkpoints, self.config.tokens_per_block);
         for id in replace(&mut sequence.aux_blocks, needed) {
             let aux = &tree.aux_blocks[id];
             let kind = &tree.layout.windows[aux.window.expect("the block belongs to a window")];
@@ -112,12 +86,15 @@ impl Cache {
                     .clone()
                     .for_each(|group| sequence.tables[group][aux.index] = RESERVED_BLOCK);
             }
-            let serves = |&boundary: &usize| {
-                aux.index * self.config.tokens_per_block <= boundary
+            let serves = |&(boundary, _): &(usize, _)| {
+                boundary > 0
+                    && aux.index * block <= boundary
                     && !kind.gap(boundary).contains(&aux.index)
             };
-            if boundaries.iter().filter(|&&boundary| boundary > 0).any(serves) {
-                tree.set_checkpoint(id, true);
+            let resumed = (checkpoints.resumed, Checkpoint::Turn);
+            let served = checkpoints.boundaries(block).chain([resumed]).filter(serves);
+            if let Some(checkpoint) = served.map(|(_, checkpoint)| checkpoint).max() {
+                tree.mark(id, checkpoint);
             }
             tree.unlock_aux(id, lock_kind);
         }
@@ -189,7 +166,7 @@ impl Cache {
             .then(|| tree.snapshot_at(last, computed).expect("the position is resumable"));
         if let Some(state) = state {
             tree.lock_aux(state, lock_kind);
-            tree.set_checkpoint(state, true);
+            tree.mark(state, Checkpoint::Turn);
             if sequence.location == Location::Device && tree.aux_blocks[state].memory != Device {
                 sequence.location = Location::Loading;
             }
@@ -212,14 +189,6 @@ impl Cache {
             .for_each(|id| tree.unlock_aux(id, lock_kind));
     }
 
-    /// Makes a sequence keep a snapshot at a position where its prompt branches from other prompts.
-    pub fn set_branch_point(&mut self, id: SequenceId, position: usize) -> Result<()> {
-        self.sequence(id)?;
-        let branch = &mut self.sequences[id].checkpoints.branch;
-        *branch = position.max(*branch);
-        Ok(())
-    }
-
     /// Makes the slots that a step has written the sequence's states, one for each row.
     pub(super) fn replace_states(&mut self, id: SequenceId, slots: &[BlockId]) {
         let (sequence, tree) = (&mut self.sequences[id], &mut self.tree);
@@ -234,82 +203,5 @@ impl Cache {
         replace(&mut sequence.states, new)
             .into_iter()
             .for_each(|old| tree.unlock_aux(old, LockKind::Pin));
-    }
-
-    /// Keeps an ordinary sequence's state as a snapshot, if another prompt is likely to resume
-    /// there. `start` is where the step that computed the state began.
-    ///
-    /// A state on a block boundary is kept until the next one replaces it, since the sequence may
-    /// end at any time. At the end of a prompt, a state inside a block is kept if no step ended on
-    /// that block's boundary.
-    pub(super) fn keep_snapshot(&mut self, id: SequenceId, start: usize) {
-        let is_public = self.is_public(&self.sequences[id]);
-        let (sequence, tree) = (&mut self.sequences[id], &mut self.tree);
-        let (computed, prefix_node) = (sequence.computed, sequence.lock.prefix_node);
-        let (Some(&state), true) = (sequence.states.first(), is_public) else { return };
-        let (checkpoints, boundary) = (&mut sequence.checkpoints, tree[prefix_node].end());
-        if let Some(position) = tree
-            .aux_blocks
-            .get(checkpoints.unattached)
-            .map(|aux| aux.index)
-            .filter(|&index| index < boundary)
-        {
-            let unattached = take(&mut checkpoints.unattached);
-            if tree.attach_snapshot(tree.ancestor_at(prefix_node, position), unattached)
-                != unattached
-            {
-                tree.unpublish_aux(unattached);
-            }
-        }
-        if computed == boundary {
-            let snapshot = tree.attach_snapshot(prefix_node, state);
-            let is_lasting =
-                checkpoints.boundaries(self.config.tokens_per_block).contains(&computed)
-                    || computed == checkpoints.prompt_tokens;
-            let rolls = !is_lasting && !tree.aux_blocks[snapshot].is_checkpoint;
-            tree.set_checkpoint(snapshot, true);
-            tree.set_checkpoint(
-                replace(&mut checkpoints.rolling, if rolls { snapshot } else { AuxId::default() }),
-                false,
-            );
-            if is_lasting {
-                tree.save_aux(prefix_node, snapshot);
-            }
-            self.lock_snapshot(id, Some(snapshot));
-        } else if computed == checkpoints.prompt_tokens
-            && (start < boundary || start == 0)
-            && self.config.partial_reuse
-            && sequence.partial_reuse
-        {
-            tree.unpublish_aux(replace(&mut checkpoints.unattached, state));
-            tree.aux_blocks.edit(state, |aux| (aux.public, aux.is_checkpoint) = (true, true));
-            self.lock_snapshot(id, Some(state));
-        }
-    }
-
-    /// Makes the end of a closing sequence a checkpoint. `last` is the deepest public node of its
-    /// path.
-    pub(super) fn keep_final_checkpoint(&mut self, id: SequenceId, last: NodeId) {
-        let (sequence, tree) = (&mut self.sequences[id], &mut self.tree);
-        let checkpoints = &mut sequence.checkpoints;
-        sequence.aux_blocks.iter().for_each(|&aux| tree.set_checkpoint(aux, true));
-        let own =
-            sequence.states.first().filter(|_| sequence.beams.is_none() && !sequence.is_tainted);
-        for &state in [&checkpoints.unattached].into_iter().chain(own) {
-            let position = tree.aux_blocks.get(state).map_or(0, |aux| aux.index);
-            if (1..=tree[last].end()).contains(&position) && tree[last].public {
-                let snapshot = tree.attach_snapshot(tree.ancestor_at(last, position - 1), state);
-                tree.set_checkpoint(snapshot, true);
-                if snapshot == state {
-                    continue;
-                }
-            }
-            if state == checkpoints.unattached {
-                tree.unpublish_aux(state);
-            }
-        }
-        if let Some(position) = tree.aux_blocks.get(checkpoints.rolling).map(|aux| aux.index) {
-            tree.save_aux(tree.ancestor_at(last, position - 1), checkpoints.rolling);
-        }
     }
 }

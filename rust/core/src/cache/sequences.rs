@@ -4,8 +4,9 @@
 use std::borrow::Cow;
 
 use super::{Cache, require_tokens};
+use crate::checkpoint::Checkpoints;
 use crate::error::require;
-use crate::sequence::{Checkpoints, Location, State};
+use crate::sequence::{Location, State};
 use crate::tier::Memory::{Device, Host};
 use crate::tree::{LockKind, PrefixMatch};
 use crate::{Media, RESERVED_BLOCK, Result, Retention, Scope, Sequence, SequenceId, Token, media};
@@ -65,6 +66,7 @@ impl Cache {
         let found = self.tree.lookup(root, &tokens);
         let cached = self.reusable(&tokens, max_reuse, partial_reuse, found);
         let access = self.tree.record_access(found, &tokens);
+        let checkpoints = self.choose_checkpoints(&tokens, &retention, found, cached);
         let retention_map = self.tree.retention_map(&retention, tokens.len());
         let lock = self.tree.split_at_token(found.node, cached);
         self.tree.acquire(lock, LockKind::Pin, &retention_map);
@@ -84,7 +86,6 @@ impl Cache {
             self.counters.device_hit_tokens += on_device as u64;
             self.counters.host.hit_tokens += (cached - on_device) as u64;
         }
-        let (branch, prompt_tokens) = (found.end.min(tokens.len() - 1), tokens.len());
         let id = self.sequences.insert(Sequence {
             tokens,
             computed: cached,
@@ -97,13 +98,7 @@ impl Cache {
             aux_blocks: Vec::new(),
             states: Vec::new(),
             snapshot: None,
-            checkpoints: Checkpoints {
-                resumed: cached,
-                branch,
-                claimed: retention.checkpoint(prompt_tokens),
-                prompt_tokens,
-                ..Checkpoints::default()
-            },
+            checkpoints,
             retention_map,
             access,
             beams: None,
@@ -253,7 +248,7 @@ impl Cache {
         let last =
             tree.path(lock.last()).find(|&node| tree[node].public).unwrap_or(lock.prefix_node);
         tree.stamp_path(last, &self.sequences[id].access);
-        self.keep_final_checkpoint(id, last);
+        self.keep_final_checkpoints(id, last);
 
         let (sequence, tree) =
             (self.sequences.remove(id).expect("the sequence is open"), &mut self.tree);

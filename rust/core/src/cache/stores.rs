@@ -8,6 +8,7 @@
 
 use super::{Cache, Prompt};
 use crate::aux_blocks::AuxBlock;
+use crate::checkpoint::Checkpoint;
 use crate::error::require;
 use crate::sequence::{Location, State};
 use crate::tier::Memory::Device;
@@ -284,7 +285,7 @@ impl Cache {
                 tree.attach_snapshot(node, state);
                 state
             };
-            tree.set_checkpoint(aux, true);
+            tree.mark(aux, Checkpoint::Turn);
             aux_blocks.push(aux);
         }
         if count > 0 {

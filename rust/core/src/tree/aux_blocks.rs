@@ -21,13 +21,6 @@ impl Tree {
         self.free_aux_if_unused(id);
     }
 
-    /// Sets whether a checkpoint needs an aux block, if the block still exists.
-    pub fn set_checkpoint(&mut self, id: AuxId, is_checkpoint: bool) {
-        if self.aux_blocks.get(id).is_some_and(|aux| aux.is_checkpoint != is_checkpoint) {
-            self.aux_blocks.edit(id, |aux| aux.is_checkpoint = is_checkpoint);
-        }
-    }
-
     /// Makes an aux block private, if it still exists. It is freed with its last lock.
     pub fn unpublish_aux(&mut self, id: AuxId) {
         if self.aux_blocks.get(id).is_some() {
@@ -131,7 +124,7 @@ impl Tree {
     pub(super) fn evict_aux(&mut self, id: AuxId) {
         let aux = &self.aux_blocks[id];
         let (space, count, priority) = (aux.space(), aux.blocks.len(), aux.priority);
-        let is_wanted = aux.memory == Device && (aux.window.is_some() || aux.is_checkpoint);
+        let is_wanted = aux.memory == Device && (aux.window.is_some() || aux.is_checkpoint());
         if aux.swap_locks > 0 {
             return self.free_aux_device_copy(id);
         }
@@ -149,9 +142,7 @@ impl Tree {
 
     /// The window blocks and snapshots of a node that still exist.
     pub(super) fn aux_blocks_of(&self, id: NodeId) -> Vec<AuxId> {
-        let snapshots = self[id].snapshots.iter().map(|&(_, snapshot)| snapshot);
-        let all = self[id].aux_blocks.iter().copied().chain(snapshots);
-        all.filter(|&aux| self.aux_blocks.get(aux).is_some()).collect()
+        self[id].aux_ids().filter(|&aux| self.aux_blocks.get(aux).is_some()).collect()
     }
 
     pub(super) fn set_aux_priority(&mut self, id: NodeId, priority: Priority) {

@@ -73,7 +73,7 @@ impl Tree {
         let is_stale = || leaves.lowest_ends().all(|(_, leaf)| aux.release < leaf.release);
         let outlasts = |&(_, priority): &(Victim, Priority)| {
             aux.priority > priority
-                || (aux.priority == priority && aux.is_checkpoint && !is_stale())
+                || (aux.priority == priority && aux.is_checkpoint() && !is_stale())
         };
         leaf.filter(outlasts).or(Some((Victim::AuxBlock(id), aux.priority)))
     }

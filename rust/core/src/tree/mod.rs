@@ -9,6 +9,7 @@
 
 mod aux_blocks;
 mod check;
+mod checkpoints;
 mod claims;
 mod events;
 mod evict;

@@ -100,6 +100,12 @@ impl Node {
         self.swap_locks > 0 && self.memory == Memory::Device && self.parent.is_some()
     }
 
+    /// Its window blocks and snapshots, some of which may have been evicted.
+    pub fn aux_ids(&self) -> impl Iterator<Item = AuxId> {
+        let snapshots = self.snapshots.iter().map(|&(_, snapshot)| snapshot);
+        self.aux_blocks.iter().copied().chain(snapshots)
+    }
+
     pub fn is_locked(&self) -> bool {
         self.pins > 0 || self.swap_locks > 0
     }

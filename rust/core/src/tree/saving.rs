@@ -131,7 +131,7 @@ impl Tree {
         for aux in aux_blocks {
             let is_late = self.block_of(aux).is_some_and(|index| index >= start / tokens_per_block);
             if is_late
-                && (self.aux_blocks[aux].window.is_some() || self.aux_blocks[aux].is_checkpoint)
+                && (self.aux_blocks[aux].window.is_some() || self.aux_blocks[aux].is_checkpoint())
             {
                 self.save_aux(id, aux);
             }

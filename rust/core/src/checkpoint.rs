@@ -1,0 +1,128 @@
+//! Checkpoints: the positions at which later prompts are likely to resume.
+//!
+//! The window blocks and the snapshot that a checkpoint needs are evicted after the others. A
+//! conversation resumes from its latest turn only, so each turn's checkpoints *supersede* those of
+//! the turns before it. Otherwise one busy conversation would fill the state slots with its past.
+
+use crate::aux_blocks::AuxId;
+
+/// A chat's next turn may leave out so many of a prompt's last tokens, which open the answer.
+const HEADER_TOKENS: usize = 8;
+
+/// The kinds of checkpoint, by how long they last. An aux block has the highest that needs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Checkpoint {
+    #[default]
+    None,
+    /// The end of a turn. It lasts until another sequence has got past it.
+    Turn,
+    /// A position from which a later turn may rewrite the history, as a chat template does when it
+    /// drops reasoning. It outlasts turns that only append, until one rewrites from there.
+    Rewrite,
+    /// The end of a prefix that several prompts share, or that the caller retains.
+    Shared,
+}
+
+/// What a prompt finds in the tree when its sequence opens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arrival {
+    /// The length of its prefix hit.
+    pub resumed: usize,
+    /// The checkpoint that was there.
+    pub checkpoint: Checkpoint,
+    /// The number of its tokens that the tree has.
+    pub matched: usize,
+    /// How many cached prompts go on differently from there. More than two are not counted.
+    pub branches: usize,
+}
+
+impl Arrival {
+    /// Whether the hit ends about where the match does, so that a further checkpoint gains nothing.
+    pub fn is_foreseen(&self, tokens_per_block: usize) -> bool {
+        self.resumed > 0 && self.matched < self.resumed + 2 * tokens_per_block
+    }
+
+    /// Whether the prompt replaces the rest of an earlier turn, which nobody will then resume.
+    pub fn replaces_branch(&self, tokens_per_block: usize) -> bool {
+        matches!(self.checkpoint, Checkpoint::Turn | Checkpoint::Rewrite)
+            && self.branches == 1
+            && self.is_foreseen(tokens_per_block)
+    }
+}
+
+/// The checkpoints of one sequence. A position of 0 stands for none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Checkpoints {
+    /// The length of the sequence's own prefix hit.
+    pub resumed: usize,
+    /// Whether its prompt only adds to an earlier turn.
+    pub appends: bool,
+    /// Whether its prompt differs from an earlier turn after that turn's `Rewrite` checkpoint.
+    pub rewrites: bool,
+    /// The position at which its prompt branches from the tree.
+    pub branch: usize,
+    /// Whether other prompts have branched there before.
+    pub is_branch_shared: bool,
+    /// The end of its prompt's range with the highest retention priority.
+    pub claimed: usize,
+    /// The position from which the caller expects a later turn to rewrite the prompt.
+    pub rewrite_point: usize,
+    pub prompt_tokens: usize,
+    /// The snapshot on its last block boundary, which is a checkpoint only until there is a later
+    /// one.
+    pub rolling: AuxId,
+    /// A snapshot inside its own partial block, which is attached to no node yet.
+    pub unattached: AuxId,
+}
+
+impl Checkpoints {
+    pub fn new(arrival: Arrival, prompt_tokens: usize, claimed: usize, block: usize) -> Self {
+        let (is_foreseen, is_branch_shared) = (arrival.is_foreseen(block), arrival.branches > 1);
+        let has_branch = is_branch_shared || !is_foreseen;
+        Self {
+            resumed: arrival.resumed,
+            appends: is_foreseen && arrival.checkpoint == Checkpoint::Turn && !is_branch_shared,
+            rewrites: arrival.checkpoint == Checkpoint::Rewrite && arrival.branches == 1,
+            branch: if has_branch { arrival.matched.min(prompt_tokens - 1) } else { 0 },
+            is_branch_shared,
+            claimed,
+            prompt_tokens,
+            ..Self::default()
+        }
+    }
+
+    /// The positions in the prompt up to which later prompts are likely to agree with it.
+    pub fn in_prompt(&self, tokens_per_block: usize) -> impl Iterator<Item = (usize, Checkpoint)> {
+        let (last, prompt_end) = (self.prompt_tokens.saturating_sub(1), self.prompt_end());
+        let positions = [
+            (
+                self.branch,
+                if self.is_branch_shared { Checkpoint::Shared } else { Checkpoint::Rewrite },
+            ),
+            (self.claimed, Checkpoint::Shared),
+            (self.rewrite_point, Checkpoint::Rewrite),
+            (before_header(last, tokens_per_block), prompt_end),
+            // This one serves the same prompt again, which is rare later in a conversation.
+            (if self.resumed == 0 { last } else { 0 }, prompt_end),
+        ];
+        positions.into_iter().filter(|&(position, _)| position > 0)
+    }
+
+    /// The kind of checkpoint at the prompt's end. Tool results are appended to a history, whereas
+    /// the answers that follow a user's message are rewritten once the user speaks again.
+    pub fn prompt_end(&self) -> Checkpoint {
+        let is_rewritten_earlier = (1..self.resumed).contains(&self.rewrite_point);
+        if self.appends || is_rewritten_earlier { Checkpoint::Turn } else { Checkpoint::Rewrite }
+    }
+
+    /// For each position in the prompt, the last block boundary that a prompt could resume at.
+    pub fn boundaries(&self, tokens_per_block: usize) -> impl Iterator<Item = (usize, Checkpoint)> {
+        self.in_prompt(tokens_per_block)
+            .map(move |(position, kind)| (position - position % tokens_per_block, kind))
+    }
+}
+
+/// The last position that the next turn agrees with if it rewrites the few tokens before `end`.
+pub(crate) fn before_header(end: usize, tokens_per_block: usize) -> usize {
+    end.saturating_sub(HEADER_TOKENS.min(tokens_per_block / 2))
+}
