@@ -24,8 +24,10 @@ from kvgrove.errors import (
     KVGroveError,
     RequestTooLargeError,
 )
+from kvgrove.layers import Recurrent, checked_layers, window_of
 from kvgrove.models.generation_config import GenerationConfig
 from kvgrove.models.protocol import Model
+from kvgrove.models.rewrite_point import RewritePointFinder
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import Output
 from kvgrove.params import BeamSearch, Chat, Sampling
@@ -77,6 +79,9 @@ class InputProcessor:
         self._compiling: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         """Permits by tenant, so that one with many slow grammars takes turns with the others."""
 
+        layers = checked_layers(model.layers)
+        is_hybrid = any(isinstance(layer, Recurrent) or window_of(layer) for layer in layers)
+        self._rewrites = RewritePointFinder.of(tokenizer) if tokenizer and is_hybrid else None
         self._ids = count()
         self._threads = asyncio.Semaphore(_MAX_THREADS)
 
@@ -132,6 +137,7 @@ class InputProcessor:
             tenant=tenant,
             conversation=conversation,
             partial_reuse=partial_reuse,
+            rewrite_point=self._rewrites.find(tokens) if self._rewrites else None,
             arrival_s=self._clock(),
             eos_token_ids=self._defaults.stop_token_ids(decoding),
             continues_text=continues_text,

@@ -188,6 +188,8 @@ class KVManager:
             partial_reuse=request.partial_reuse,
             counted=not request.num_starts,
         )
+        if request.rewrite_point is not None:
+            sequence.handle.set_rewrite_point(request.rewrite_point)
         request.hit_limit = None
         request.num_starts += 1
         request.identity = self._cache.identity

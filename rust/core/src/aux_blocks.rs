@@ -6,7 +6,6 @@
 //! So each of these is an *aux block* with locks of its own. A node holds weak references to its
 //! aux blocks: a lookup of an evicted one fails, so eviction does not have to update the node.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Index;
 
@@ -87,10 +86,18 @@ impl AuxBlock {
     pub fn has_host_copy(&self) -> bool {
         self.memory == Memory::Host || !self.backup.is_empty()
     }
+
+    /// Among blocks that were released together, the last position goes first. But of the snapshots
+    /// that no checkpoint needs yet, the latest serve a turn that has lost its answer's end.
+    fn rank(&self, id: AuxId) -> Rank {
+        let (is_checkpoint, index) = (self.is_checkpoint(), self.index as isize);
+        let order = if is_checkpoint || self.window.is_some() { -index } else { index };
+        (self.priority, is_checkpoint, self.release, order, id)
+    }
 }
 
-/// The order of eviction. Among blocks that were released together, the last position goes first.
-type Rank = (Priority, bool, u64, Reverse<usize>, AuxId);
+/// The order of eviction: see [`AuxBlock::rank`].
+type Rank = (Priority, bool, u64, isize, AuxId);
 
 #[derive(Debug, Default)]
 struct Idle {
@@ -177,7 +184,7 @@ impl AuxBlocks {
         }
         if aux.is_idle() {
             let idle = &mut self.idle[aux.space() as usize][aux.memory as usize];
-            let rank = (aux.priority, aux.is_checkpoint(), aux.release, Reverse(aux.index), id);
+            let rank = aux.rank(id);
             change(&mut idle.blocks);
             let is_consistent =
                 if enters { idle.queue.insert(rank) } else { idle.queue.remove(&rank) };

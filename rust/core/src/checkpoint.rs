@@ -17,7 +17,7 @@ pub(crate) enum Checkpoint {
     /// The end of a turn. It lasts until another sequence has got past it.
     Turn,
     /// A position from which a later turn may rewrite the history, as a chat template does when it
-    /// drops reasoning. It outlasts turns that only append, until one rewrites from there.
+    /// drops reasoning. It outlasts turns that only append, until one that rewrites gets past it.
     Rewrite,
     /// The end of a prefix that several prompts share, or that the caller retains.
     Shared,
@@ -44,9 +44,11 @@ impl Arrival {
 
     /// Whether the prompt replaces the rest of an earlier turn, which nobody will then resume.
     pub fn replaces_branch(&self, tokens_per_block: usize) -> bool {
-        matches!(self.checkpoint, Checkpoint::Turn | Checkpoint::Rewrite)
-            && self.branches == 1
-            && self.is_foreseen(tokens_per_block)
+        match self.checkpoint {
+            Checkpoint::Turn => self.branches == 1 && self.is_foreseen(tokens_per_block),
+            Checkpoint::Rewrite => self.branches == 1,
+            Checkpoint::None | Checkpoint::Shared => false,
+        }
     }
 }
 
@@ -57,7 +59,7 @@ pub(crate) struct Checkpoints {
     pub resumed: usize,
     /// Whether its prompt only adds to an earlier turn.
     pub appends: bool,
-    /// Whether its prompt differs from an earlier turn after that turn's `Rewrite` checkpoint.
+    /// Whether its prompt differs from a single earlier one before that one's last few tokens.
     pub rewrites: bool,
     /// The position at which its prompt branches from the tree.
     pub branch: usize,
@@ -78,11 +80,14 @@ pub(crate) struct Checkpoints {
 impl Checkpoints {
     pub fn new(arrival: Arrival, prompt_tokens: usize, claimed: usize, block: usize) -> Self {
         let (is_foreseen, is_branch_shared) = (arrival.is_foreseen(block), arrival.branches > 1);
-        let has_branch = is_branch_shared || !is_foreseen;
+        let appends = is_foreseen
+            && (arrival.branches == 0
+                || (arrival.branches == 1 && arrival.checkpoint == Checkpoint::Turn));
+        let has_branch = !appends && !(is_foreseen && arrival.replaces_branch(block));
         Self {
             resumed: arrival.resumed,
-            appends: is_foreseen && arrival.checkpoint == Checkpoint::Turn && !is_branch_shared,
-            rewrites: arrival.checkpoint == Checkpoint::Rewrite && arrival.branches == 1,
+            appends,
+            rewrites: arrival.branches == 1 && !appends,
             branch: if has_branch { arrival.matched.min(prompt_tokens - 1) } else { 0 },
             is_branch_shared,
             claimed,

@@ -47,11 +47,14 @@ impl Cache {
         boundaries.filter(|boundary| ahead.contains(boundary)).min()
     }
 
-    /// Whether the state of a step that ends at `end` may be kept as a snapshot when the step
-    /// commits.
+    /// Whether the state of a sequence's oldest open step, which ends at `end`, may be kept as a
+    /// snapshot when the step commits.
     pub(super) fn may_keep_snapshot(&self, sequence: &Sequence, end: usize) -> bool {
-        let is_boundary = end.is_multiple_of(self.config.tokens_per_block);
-        self.is_public(sequence) && (is_boundary || end == sequence.checkpoints.prompt_tokens)
+        let (block, prompt_end) =
+            (self.config.tokens_per_block, sequence.checkpoints.prompt_tokens);
+        let passes_boundary = end > prompt_end && sequence.computed < end - end % block;
+        self.is_public(sequence)
+            && (end.is_multiple_of(block) || end == prompt_end || passes_boundary)
     }
 
     /// Returns the checkpoints of a prompt that resumes at `resumed`, and supersedes those of a
@@ -80,8 +83,8 @@ impl Cache {
     /// there. `start` is where the step that computed the state began.
     ///
     /// A state on a block boundary is kept until the next one replaces it, since the sequence may
-    /// end at any time. At the end of a prompt, a state inside a block is kept if no step ended on
-    /// that block's boundary.
+    /// end at any time. From the end of the prompt on, a state inside a block is kept if no step
+    /// ended on that block's boundary, as happens with drafts.
     pub(super) fn keep_snapshot(&mut self, id: SequenceId, start: usize) {
         let is_public = self.is_public(&self.sequences[id]);
         let (sequence, tree) = (&mut self.sequences[id], &mut self.tree);
@@ -115,14 +118,16 @@ impl Cache {
                 tree.save_aux(prefix_node, snapshot);
             }
             self.lock_snapshot(id, Some(snapshot));
-        } else if computed == checkpoints.prompt_tokens
-            && (start < boundary || start == 0)
+        } else if computed >= checkpoints.prompt_tokens
+            && (start < boundary || (start == 0 && computed == checkpoints.prompt_tokens))
             && self.config.partial_reuse
             && sequence.partial_reuse
         {
             tree.unpublish_aux(replace(&mut checkpoints.unattached, state));
             tree.aux_blocks.edit(state, |aux| aux.public = true);
-            tree.mark(state, Checkpoint::Turn);
+            if computed == checkpoints.prompt_tokens {
+                tree.mark(state, Checkpoint::Turn);
+            }
             self.lock_snapshot(id, Some(state));
         }
     }
@@ -144,10 +149,8 @@ impl Cache {
         }
         let end = tree[last].end().min(computed);
         if end > checkpoints.resumed && end >= checkpoints.prompt_tokens {
-            tree.supersede_turns(last);
-            if checkpoints.rewrites {
-                tree.supersede_rewrite(last, checkpoints.resumed);
-            }
+            let highest = if checkpoints.rewrites { Checkpoint::Rewrite } else { Checkpoint::Turn };
+            tree.supersede_path(last, highest);
         }
         // The next turn may lack the answer's last tokens, such as those of a stop string.
         let ends = [end, before_header(end, block)].map(|end| (end, Checkpoint::Turn));

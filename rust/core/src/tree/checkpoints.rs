@@ -4,7 +4,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use super::{LockKind, NodeId, PrefixMatch, Tree};
 use crate::Token;
-use crate::aux_blocks::AuxId;
+use crate::aux_blocks::{AuxBlock, AuxId};
 use crate::checkpoint::Checkpoint;
 
 impl Tree {
@@ -46,26 +46,13 @@ impl Tree {
         telling.map(|aux| aux.checkpoint).min().unwrap_or_default()
     }
 
-    /// Ends the `Turn` checkpoints on the path to `id`.
-    pub fn supersede_turns(&mut self, id: NodeId) {
-        let is_turn = |&aux: &AuxId| {
-            self.aux_blocks.get(aux).is_some_and(|aux| aux.checkpoint == Checkpoint::Turn)
-        };
+    /// Ends the checkpoints on the path to `id`, up to the kind `highest`.
+    pub fn supersede_path(&mut self, id: NodeId, highest: Checkpoint) {
+        let is_marked =
+            |&aux: &AuxId| self.aux_blocks.get(aux).is_some_and(AuxBlock::is_checkpoint);
         let all = self.path(id).flat_map(|id| self[id].aux_ids());
-        for aux in all.filter(is_turn).collect::<Vec<_>>() {
-            self.unmark(aux, Checkpoint::Turn);
-        }
-    }
-
-    /// Ends the `Rewrite` checkpoints within a block of `position` on the path to `id`.
-    pub fn supersede_rewrite(&mut self, id: NodeId, position: usize) {
-        let block = self.tokens_per_block;
-        for limit in [position.saturating_sub(block), position - 1, position, position + block] {
-            let found = self.resumable(id, 1, limit.min(self[id].end()), LockKind::Pin);
-            if found + block >= position {
-                let aux_blocks = self.aux_blocks_at(id, found).into_iter();
-                aux_blocks.for_each(|aux| self.unmark(aux, Checkpoint::Rewrite));
-            }
+        for aux in all.filter(is_marked).collect::<Vec<_>>() {
+            self.unmark(aux, highest);
         }
     }
 
