@@ -80,7 +80,7 @@ class Request:
     """A digest of its adapter's content, whichever name that was asked for by."""
 
     rewrite_point: int | None = None
-    """Where a later turn is likely to differ from the prompt, since its template drops reasoning."""
+    """Where a later turn is likely to differ from the prompt, as its template drops reasoning."""
 
     retention: Retention | None = None
     urgency: int = 0

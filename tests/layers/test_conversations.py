@@ -8,7 +8,7 @@ import torch
 import kvgrove as kg
 from kvgrove.replay.closed_loop import AGENT, Run, StepCost, simulate
 from tests.chat.support import TAGS, chat_tokenizer
-from tests.layers.support import FULL, STATE, Mixed, window
+from tests.layers.support import FULL, STATE, Mixed, new_cache, window
 from tests.support import greedy, random_tokens
 from tests.tiny import stock_greedy, tiny_model
 
@@ -54,7 +54,9 @@ def agent_chats(name, roles):
 
 
 def assert_close(hits, full_hits):
-    assert [full for hit, full in zip(hits, full_hits, strict=True) if full - hit >= 2 * BLOCK] == []
+    assert [
+        full for hit, full in zip(hits, full_hits, strict=True) if full - hit >= 2 * BLOCK
+    ] == []
 
 
 @pytest.mark.parametrize("first_turn", [0, 3], ids=["from the start", "joined late"])
@@ -115,7 +117,7 @@ async def test_a_turn_resumes_at_the_last_answers_end_however_that_ended(ending,
     tokenizer = chat_tokenizer()
     model, guesser = Mixed(HYBRIDS["both"]), Mixed(HYBRIDS["both"])
     guesser.table[::8] = guesser.table[::8].roll(1, 1)
-    sizes = kg.CacheConfig(max_tokens=1024, state_slots=6)
+    sizes = kg.CacheConfig(max_tokens=1024, state_slots=8)
     async with kg.Engine(
         model,
         tokenizer=tokenizer,
@@ -168,6 +170,21 @@ async def test_a_system_prompt_outlasts_the_turns_of_the_conversations_that_shar
             missed = await _turn(engine, histories[seed % 2], random_tokens(50, seed, 50))
             assert missed < 2 * BLOCK or seed <= 2
         assert await _turn(engine, list(system), random_tokens(50, 99, 50)) < BLOCK
+
+
+@pytest.mark.parametrize("layers", HYBRIDS.values(), ids=HYBRIDS)
+def test_a_long_prompt_whose_last_part_changes_hits_most_of_the_rest(layers):
+    cache, tokens = (
+        new_cache(layers, 4800 if window(24) in layers else 8192, BLOCK),
+        random_tokens(4800, 0),
+    )
+    for prompt in tokens, random_tokens(2400, 1):
+        with cache.open(prompt) as seq:
+            while (start := seq.num_computed) < len(seq):
+                end = min(seq.next_snapshot or len(seq), start + 500)
+                with cache.prepare([seq], [end - start]) as step:
+                    step.commit()
+    assert 4400 < cache.match(tokens[:4600] + [300] * 200).tokens <= 4600
 
 
 async def test_a_short_turn_takes_no_more_steps_than_with_full_attention():

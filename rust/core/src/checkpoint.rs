@@ -4,10 +4,18 @@
 //! conversation resumes from its latest turn only, so each turn's checkpoints *supersede* those of
 //! the turns before it. Otherwise one busy conversation would fill the state slots with its past.
 
+use crate::Config;
 use crate::aux_blocks::AuxId;
 
 /// A chat's next turn may leave out so many of a prompt's last tokens, which open the answer.
 const HEADER_TOKENS: usize = 8;
+
+/// A long prefill has a further checkpoint, this fraction of its length before its end. A prompt
+/// whose last part changes then loses that fraction, instead of everything.
+const TAIL_DIVISOR: usize = 16;
+
+/// With recurrent layers that checkpoint takes a step, which only a prefill this long is worth.
+const LONG_PREFILL_TOKENS: usize = 4096;
 
 /// The kinds of checkpoint, by how long they last. An aux block has the highest that needs it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,6 +77,8 @@ pub(crate) struct Checkpoints {
     pub claimed: usize,
     /// The position from which the caller expects a later turn to rewrite the prompt.
     pub rewrite_point: usize,
+    /// The position before the last part of a long prefill.
+    pub before_tail: usize,
     pub prompt_tokens: usize,
     /// The snapshot on its last block boundary, which is a checkpoint only until there is a later
     /// one.
@@ -78,7 +88,9 @@ pub(crate) struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn new(arrival: Arrival, prompt_tokens: usize, claimed: usize, block: usize) -> Self {
+    pub fn new(arrival: Arrival, prompt_tokens: usize, claimed: usize, config: &Config) -> Self {
+        let (block, prefill) = (config.tokens_per_block, prompt_tokens - arrival.resumed);
+        let long = if config.state_slots > 0 { LONG_PREFILL_TOKENS } else { TAIL_DIVISOR * block };
         let (is_foreseen, is_branch_shared) = (arrival.is_foreseen(block), arrival.branches > 1);
         let appends = is_foreseen
             && (arrival.branches == 0
@@ -91,6 +103,7 @@ impl Checkpoints {
             branch: if has_branch { arrival.matched.min(prompt_tokens - 1) } else { 0 },
             is_branch_shared,
             claimed,
+            before_tail: if prefill >= long { prompt_tokens - prefill / TAIL_DIVISOR } else { 0 },
             prompt_tokens,
             ..Self::default()
         }
@@ -106,6 +119,7 @@ impl Checkpoints {
             ),
             (self.claimed, Checkpoint::Shared),
             (self.rewrite_point, Checkpoint::Rewrite),
+            (self.before_tail, Checkpoint::Turn),
             (before_header(last, tokens_per_block), prompt_end),
             // This one serves the same prompt again, which is rare later in a conversation.
             (if self.resumed == 0 { last } else { 0 }, prompt_end),

@@ -76,7 +76,16 @@ impl Cache {
         if arrival.replaces_branch(block) {
             tree.supersede_branch(branches[0], found.end);
         }
-        Checkpoints::new(arrival, tokens.len(), retention.checkpoint(tokens.len()), block)
+        Checkpoints::new(arrival, tokens.len(), retention.checkpoint(tokens.len()), &self.config)
+    }
+
+    /// Gives up the snapshots of earlier turns as soon as the next opens, so that their slots can
+    /// take its own. It then marks the one that it resumes from.
+    pub(super) fn supersede_earlier_turns(&mut self, id: SequenceId) {
+        let sequence = &self.sequences[id];
+        if self.tree.layout.has_state && sequence.checkpoints.appends {
+            self.tree.supersede_path(sequence.lock.prefix_node, Checkpoint::Turn);
+        }
     }
 
     /// Keeps an ordinary sequence's state as a snapshot, if another prompt is likely to resume

@@ -111,6 +111,7 @@ impl Cache {
             is_counted,
             has_adapter,
         });
+        self.supersede_earlier_turns(id);
         self.resume_from_snapshot(id);
         self.update_locks(id);
         self.update_peak();
