@@ -95,12 +95,12 @@ impl Checkpoints {
         let appends = is_foreseen
             && (arrival.branches == 0
                 || (arrival.branches == 1 && arrival.checkpoint == Checkpoint::Turn));
-        let has_branch = !appends && !(is_foreseen && arrival.replaces_branch(block));
+        let resumes_turn = appends || (is_foreseen && arrival.replaces_branch(block));
         Self {
             resumed: arrival.resumed,
             appends,
             rewrites: arrival.branches == 1 && !appends,
-            branch: if has_branch { arrival.matched.min(prompt_tokens - 1) } else { 0 },
+            branch: if resumes_turn { 0 } else { arrival.matched.min(prompt_tokens - 1) },
             is_branch_shared,
             claimed,
             before_tail: if prefill >= long { prompt_tokens - prefill / TAIL_DIVISOR } else { 0 },
