@@ -71,8 +71,7 @@ pub(crate) struct Checkpoints {
     pub rewrites: bool,
     /// The position at which its prompt branches from the tree.
     pub branch: usize,
-    /// Whether other prompts have branched there before.
-    pub is_branch_shared: bool,
+    pub branch_kind: Checkpoint,
     /// The end of its prompt's range with the highest retention priority.
     pub claimed: usize,
     /// The position from which the caller expects a later turn to rewrite the prompt.
@@ -91,17 +90,24 @@ impl Checkpoints {
     pub fn new(arrival: Arrival, prompt_tokens: usize, claimed: usize, config: &Config) -> Self {
         let (block, prefill) = (config.tokens_per_block, prompt_tokens - arrival.resumed);
         let long = if config.state_slots > 0 { LONG_PREFILL_TOKENS } else { TAIL_DIVISOR * block };
-        let (is_foreseen, is_branch_shared) = (arrival.is_foreseen(block), arrival.branches > 1);
+        let is_foreseen = arrival.is_foreseen(block);
         let appends = is_foreseen
             && (arrival.branches == 0
                 || (arrival.branches == 1 && arrival.checkpoint == Checkpoint::Turn));
         let resumes_turn = appends || (is_foreseen && arrival.replaces_branch(block));
+        let branch_kind = match arrival.branches {
+            2.. => Checkpoint::Shared,
+            _ if !resumes_turn => Checkpoint::Rewrite,
+            // Windows overlap, so a hit inside one does not show that a turn had ended there.
+            1 if config.state_slots == 0 => Checkpoint::Turn,
+            _ => Checkpoint::None,
+        };
         Self {
             resumed: arrival.resumed,
             appends,
             rewrites: arrival.branches == 1 && !appends,
-            branch: if resumes_turn { 0 } else { arrival.matched.min(prompt_tokens - 1) },
-            is_branch_shared,
+            branch: arrival.matched.min(prompt_tokens - 1),
+            branch_kind,
             claimed,
             before_tail: if prefill >= long { prompt_tokens - prefill / TAIL_DIVISOR } else { 0 },
             prompt_tokens,
@@ -113,10 +119,7 @@ impl Checkpoints {
     pub fn in_prompt(&self, tokens_per_block: usize) -> impl Iterator<Item = (usize, Checkpoint)> {
         let (last, prompt_end) = (self.prompt_tokens.saturating_sub(1), self.prompt_end());
         let positions = [
-            (
-                self.branch,
-                if self.is_branch_shared { Checkpoint::Shared } else { Checkpoint::Rewrite },
-            ),
+            (self.branch, self.branch_kind),
             (self.claimed, Checkpoint::Shared),
             (self.rewrite_point, Checkpoint::Rewrite),
             (self.before_tail, Checkpoint::Turn),
@@ -124,7 +127,7 @@ impl Checkpoints {
             // This one serves the same prompt again, which is rare later in a conversation.
             (if self.resumed == 0 { last } else { 0 }, prompt_end),
         ];
-        positions.into_iter().filter(|&(position, _)| position > 0)
+        positions.into_iter().filter(|&(position, kind)| position > 0 && kind != Checkpoint::None)
     }
 
     /// The kind of checkpoint at the prompt's end. Tool results are appended to a history, whereas

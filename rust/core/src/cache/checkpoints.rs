@@ -22,7 +22,7 @@ impl Cache {
         self.sequence(id)?;
         let checkpoints = &mut self.sequences[id].checkpoints;
         if position > checkpoints.branch {
-            (checkpoints.branch, checkpoints.is_branch_shared) = (position, false);
+            (checkpoints.branch, checkpoints.branch_kind) = (position, Checkpoint::Rewrite);
         }
         Ok(())
     }
