@@ -1,11 +1,14 @@
 //! Choosing a sequence's checkpoints when it opens, and keeping them while it runs and when it
 //! closes.
 
+use std::cmp::Ordering;
 use std::mem::{replace, take};
 
 use super::Cache;
 use crate::aux_blocks::AuxId;
 use crate::checkpoint::{Arrival, Checkpoint, Checkpoints, before_header};
+use crate::tier::Memory::Device;
+use crate::tier::Space::States;
 use crate::tree::{NodeId, PrefixMatch};
 use crate::{Result, Retention, Sequence, SequenceId, Token};
 
@@ -127,11 +130,15 @@ impl Cache {
                 tree.save_aux(prefix_node, snapshot);
             }
             self.lock_snapshot(id, Some(snapshot));
-        } else if computed >= checkpoints.prompt_tokens
-            && (start < boundary || (start == 0 && computed == checkpoints.prompt_tokens))
-            && self.config.partial_reuse
-            && sequence.partial_reuse
-        {
+            return;
+        }
+        let is_wanted = match computed.cmp(&checkpoints.prompt_tokens) {
+            Ordering::Less => false,
+            Ordering::Equal => start < boundary || start == 0,
+            // The next step then needs another slot, which is not to cost the prompt's snapshot.
+            Ordering::Greater => start < boundary && tree.available(States, Device) > 1,
+        };
+        if is_wanted && self.config.partial_reuse && sequence.partial_reuse {
             tree.unpublish_aux(replace(&mut checkpoints.unattached, state));
             tree.aux_blocks.edit(state, |aux| aux.public = true);
             if computed == checkpoints.prompt_tokens {
