@@ -12,6 +12,8 @@ import psutil
 
 from benches import (
     adapters,
+    agents,
+    agents_served,
     attention,
     bookkeeping,
     end_to_end,
@@ -32,6 +34,8 @@ PARTS = {
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
     "grammars": lambda _: grammars.rows(grammars.parser().parse_args([])),
     "server": lambda _: server.rows(server.parser().parse_args([])),
+    "agents": lambda _: agents.rows(agents.parser().parse_args([])),
+    "agents-served": lambda _: agents_served.rows(agents_served.parser().parse_args([])),
 }
 
 

@@ -198,6 +198,8 @@ class KVManager:
             counted=not request.num_starts,
             conversation=request.conversation_id,
         )
+        if request.rewrite_point is not None:
+            sequence.handle.set_rewrite_point(request.rewrite_point)
         request.hit_limit = None
         request.num_starts += 1
         request.identity = self._cache.identity

@@ -6,12 +6,12 @@
 //! So each of these is an *aux block* with locks of its own. A node holds weak references to its
 //! aux blocks: a lookup of an evicted one fails, so eviction does not have to update the node.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Index;
 
 use slotmap::SlotMap;
 
+use crate::checkpoint::Checkpoint;
 use crate::tier::{Memory, Space};
 use crate::{BlockId, Priority};
 
@@ -39,8 +39,8 @@ pub(crate) struct AuxBlock {
     pub swap_locks: u32,
 
     pub priority: Priority,
-    /// Whether a checkpoint needs the block. Blocks that none needs are evicted first.
-    pub is_checkpoint: bool,
+    /// The checkpoint that needs the block. Blocks that none needs are evicted first.
+    pub checkpoint: Checkpoint,
     /// The eviction policy's count of releases when the block was last unlocked.
     pub release: u64,
     /// Whether the block is queued to be written to the stores.
@@ -60,7 +60,7 @@ impl AuxBlock {
             pins: 1,
             swap_locks: 0,
             priority: crate::DEFAULT_PRIORITY,
-            is_checkpoint: false,
+            checkpoint: Checkpoint::None,
             release: 0,
             is_unsaved: false,
         }
@@ -68,6 +68,10 @@ impl AuxBlock {
 
     pub fn space(&self) -> Space {
         if self.window.is_some() { Space::Blocks } else { Space::States }
+    }
+
+    pub fn is_checkpoint(&self) -> bool {
+        self.checkpoint != Checkpoint::None
     }
 
     /// Whether eviction may take it now.
@@ -82,10 +86,18 @@ impl AuxBlock {
     pub fn has_host_copy(&self) -> bool {
         self.memory == Memory::Host || !self.backup.is_empty()
     }
+
+    /// Among blocks that were released together, the last position goes first. But of the snapshots
+    /// that no checkpoint needs yet, the latest serve a turn that has lost its answer's end.
+    fn rank(&self, id: AuxId) -> Rank {
+        let (is_checkpoint, index) = (self.is_checkpoint(), self.index as isize);
+        let order = if is_checkpoint || self.window.is_some() { -index } else { index };
+        (self.priority, is_checkpoint, self.release, order, id)
+    }
 }
 
-/// The order of eviction. Among blocks that were released together, the last position goes first.
-type Rank = (Priority, bool, u64, Reverse<usize>, AuxId);
+/// The order of eviction: see [`AuxBlock::rank`].
+type Rank = (Priority, bool, u64, isize, AuxId);
 
 #[derive(Debug, Default)]
 struct Idle {
@@ -155,7 +167,7 @@ impl AuxBlocks {
                     return Some(self[id].blocks.len());
                 }
                 // The rest of this priority is newer still.
-                rest = queue.range((priority, true, u64::MAX, Reverse(0), id)..);
+                rest = queue.range((priority, true, u64::MAX, isize::MAX, id)..);
             }
         })
     }
@@ -189,7 +201,7 @@ impl AuxBlocks {
         }
         if aux.is_idle() {
             let idle = &mut self.idle[aux.space() as usize][aux.memory as usize];
-            let rank = (aux.priority, aux.is_checkpoint, aux.release, Reverse(aux.index), id);
+            let rank = aux.rank(id);
             change(&mut idle.blocks);
             let is_consistent =
                 if enters { idle.queue.insert(rank) } else { idle.queue.remove(&rank) };

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use kvgrove_core::{
-    Cache, Claim, Config, DEFAULT_PRIORITY, Error, Eviction, LayerKind, Media, Prompt, Retention,
-    StepPart, SubscriberId, Token, TokenRange, Window,
+    Cache, Claim, Config, ConversationId, DEFAULT_PRIORITY, Error, Eviction, LayerKind, Media,
+    Prompt, Retention, StepPart, SubscriberId, Token, TokenRange, Window,
 };
 
 use crate::memory::Memory;
@@ -32,6 +32,7 @@ pub struct World<'a> {
     published: Prefixes,
     computed: Prefixes,
     has_media: bool,
+    has_ended_conversation: bool,
     weights: u32,
     now_s: f64,
     subscriber: Option<(SubscriberId, Mirror)>,
@@ -67,6 +68,7 @@ impl<'a> World<'a> {
         config.store_min_priority = rng.bool().then(|| rng.u8(..3) * 20);
         Self {
             has_media: rng.bool(),
+            has_ended_conversation: false,
             rng,
             cache: Cache::new(config.clone()).unwrap(),
             memory: Memory::new(&config),
@@ -108,6 +110,11 @@ impl<'a> World<'a> {
         let (stats, groups) = (self.cache.stats(), self.cache.group_stats());
         assert_eq!(stats.live_blocks, groups.iter().map(|group| group.live_blocks).sum());
         assert_eq!(stats.cached_blocks, groups.iter().map(|group| group.cached_blocks).sum());
+        let host = &stats.host;
+        let unheld =
+            stats.free_blocks + stats.cached_blocks + host.free_blocks + host.cached_blocks;
+        let has_unused = |blocks| self.cache.has_unused(blocks, 0, self.cache.releases() + 1);
+        assert!(has_unused(unheld) && !has_unused(unheld + 1));
         for sequence in &self.idle {
             let actual = self.cache.sequence(sequence.id).unwrap();
             assert_eq!(actual.known_tokens(), sequence.beams[0].tokens.len());
@@ -130,10 +137,9 @@ impl<'a> World<'a> {
         self.cache.set_time(self.now_s + MAX_DURATION_S).unwrap();
         let mut priorities =
             (0..=stats.total_blocks as u32).map(|block| self.cache.priority(block));
-        assert!(
-            priorities.all(|priority| priority == DEFAULT_PRIORITY),
-            "no claim is held for ever"
-        );
+        let is_unclaimed =
+            |priority| priority == DEFAULT_PRIORITY || priority == 0 && self.has_ended_conversation;
+        assert!(priorities.all(is_unclaimed), "no claim is held for ever");
     }
 
     fn resubscribe(&mut self) {
@@ -156,11 +162,14 @@ impl<'a> World<'a> {
         assert_eq!(*mirror, actual);
     }
 
-    /// Replaces the claims on a prefix, or evicts it.
+    /// Replaces the claims on a prefix, ends its conversation, or evicts it.
     fn retain_or_evict(&mut self) {
         let (_, prefix) = self.prompt();
         let start = self.rng.usize(..2 * prefix.tokens.len()).saturating_sub(prefix.tokens.len());
-        if self.rng.u8(..3) > 0 {
+        if let Some(conversation) = prefix.conversation {
+            self.cache.end_conversation(conversation);
+            self.has_ended_conversation = true;
+        } else if self.rng.u8(..3) > 0 {
             self.cache.retain(&prefix, start).unwrap();
         } else if self.cache.evict(&prefix, start).unwrap() > 0 {
             self.published = Prefixes::default();
@@ -173,6 +182,7 @@ impl<'a> World<'a> {
         let boundary = self.rng.usize(1..=tokens.len());
         let mut prompt = Prompt::new(tokens);
         prompt.scope.salt = (salt > 0).then(Vec::new);
+        prompt.conversation = ConversationId::new(self.rng.u64(..6).saturating_sub(3));
         if self.rng.bool() {
             let mut claim = || {
                 let (priority, duration_s) =
