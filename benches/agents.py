@@ -18,19 +18,9 @@ import torch
 import kvgrove as kg
 from benches.table import Row, show
 from kvgrove.layers import Layer
-from kvgrove.replay.closed_loop import (
-    AGENT,
-    CHAT,
-    LAYERS,
-    SINGLE,
-    TOKEN_BYTES,
-    Figures,
-    GeneratedCaller,
-    LogNormal,
-    Run,
-    StepCost,
-    simulate,
-)
+from kvgrove.replay.callers import AGENT, CHAT, SINGLE, GeneratedCaller, LogNormal
+from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, simulate
+from kvgrove.replay.simulated_engine import StepCost
 
 SCALE, POOL_TOKENS = 64, 1 << 21
 WITHOUT = "no admission by conversation"
@@ -86,7 +76,7 @@ def measure(case: Case, seeds: int, admits: bool) -> list[Figures]:
     caller, tokens = case.caller.scaled(SCALE), case.pool_tokens // SCALE
     count = case.count or round(case.load * tokens / caller.mean_tokens())
     if WINDOW in case.layers:
-        # Both layers take from one pool. It holds as many tokens, and the windows of those that fit.
+        # Both layers share a pool, which holds as many tokens and the windows of those that fit.
         tokens = (tokens + round(count / case.load) * 3 * WINDOW.window) // 2
     run = Run(
         callers=[caller] * count,

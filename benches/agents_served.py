@@ -15,33 +15,17 @@ import asyncio
 import random
 import sys
 import time
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import httpx2
 
 from benches.server import MODEL, serving
 from benches.table import Row, show
-from kvgrove.replay.closed_loop import AGENT, GeneratedCaller
+from kvgrove.replay.callers import AGENT, GeneratedCaller
+from kvgrove.replay.closed_loop import Figures, Outcome, TurnRecord
 
 POOL_TOKENS, POOL_S = 1 << 21, 105
 """The pool that `AGENT` suits, and the time to compute it."""
-
-
-@dataclass
-class Turn:
-    prompt_tokens: int
-    asked_s: float
-    ended_s: float
-
-    cached_tokens: int | None = None
-    """It is `None` for a turn that was not answered."""
-
-
-class Figures(NamedTuple):
-    turns_per_s: float
-    hit_rate: float
-    worst_latency_s: float
 
 
 def connect(port: int) -> httpx2.AsyncClient:
@@ -78,13 +62,13 @@ async def time_pool(port: int, agent: GeneratedCaller, pool_tokens: int) -> floa
 async def run_agents(
     port: int, agent: GeneratedCaller, count: int, args: argparse.Namespace
 ) -> Figures:
-    turns: list[Turn] = []
+    turns: list[TurnRecord] = []
 
     async def converse(client: httpx2.AsyncClient, rng: random.Random) -> None:
         history: list[int] = []
         for scripted in agent.conversation(rng):
             history += scripted.prompt[len(history) :].tolist()
-            turns.append(turn := Turn(len(history), time.perf_counter(), end_s))
+            turns.append(turn := TurnRecord(len(history), time.perf_counter(), end_s))
             answer, turn.cached_tokens = await complete(client, history, len(scripted.answer))
             turn.ended_s = time.perf_counter()
             history += answer
@@ -104,14 +88,7 @@ async def run_agents(
         for task in tasks:
             task.cancel()
     counted = [turn for turn in turns if turn.ended_s > start_s]
-    answered = [turn for turn in counted if turn.cached_tokens is not None]
-    if not answered:
-        raise SystemExit(f"No turn was answered in {args.duration_s:g} s: raise --duration-s.")
-    return Figures(
-        len(answered) / args.duration_s,
-        sum(turn.cached_tokens for turn in answered) / sum(turn.prompt_tokens for turn in answered),
-        max(turn.ended_s - turn.asked_s for turn in counted),
-    )
+    return Outcome(counted, args.duration_s).figures()
 
 
 def rows(args: argparse.Namespace) -> list[Row]:

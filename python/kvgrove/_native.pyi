@@ -87,6 +87,11 @@ class CacheHandle:
     ) -> SequenceHandle:
         """Open a sequence on the longest cached prefix."""
 
+    def open_for_prefetch(
+        self, tokens: _Integers, scope: _Scope, max_reuse: int | None, conversation: int
+    ) -> SequenceHandle:
+        """Open a sequence that counts for no statistic, and that the eviction policy ignores."""
+
     def peek(
         self, tokens: _Integers, scope: _Scope, max_reuse: int | None
     ) -> tuple[int, int, int, _Reason, int | None]:
@@ -108,8 +113,8 @@ class CacheHandle:
     def releases(self) -> int:
         """Return the number of the last release."""
 
-    def has_unused(self, blocks: int, slots: int, since: int) -> bool:
-        """Return whether so many are free, or were last used before the release `since`."""
+    def has_unused(self, blocks: int, slots: int, since: int, priority: int) -> bool:
+        """Return whether so many are free, or at most of `priority` and unused since a release."""
 
     def end_conversation(self, conversation: int) -> None:
         """Give the lowest priority to the blocks that only this conversation has used."""

@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 
 import kvgrove as kg
-from kvgrove.replay.closed_loop import AGENT, CHAT, SINGLE, TOKEN_BYTES, Run, StepCost, simulate
+from kvgrove.replay.callers import AGENT, CHAT, SINGLE
+from kvgrove.replay.closed_loop import TOKEN_BYTES, Run, simulate
+from kvgrove.replay.simulated_engine import StepCost
 from tests.layers.support import FULL, STATE, Mixed, window
 from tests.support import Clock, greedy, keep, kept, random_tokens, until
-from tests.tiers.support import DictStore, HeldStore
+from tests.tiers.support import DictStore
 
 POOL = 1024
 HISTORY = 320
@@ -38,7 +40,7 @@ class TimedModel(Mixed):
 
     def __init__(self, layers=(FULL,), cache=(), scheduler=(), **options):
         super().__init__(list(layers))
-        self.clock = Clock()
+        self.clock, self.is_clock_stopped = Clock(), False
         self.engine = kg.Engine(
             self,
             cache=kg.CacheConfig(**{"max_tokens": POOL, "eviction": "lru"} | dict(cache)),
@@ -48,7 +50,8 @@ class TimedModel(Mixed):
         )
 
     def __call__(self, step):
-        self.clock.now_s += 4 + len(step.tokens)
+        if not self.is_clock_stopped:
+            self.clock.now_s += 4 + len(step.tokens)
         return super().__call__(step)
 
     async def outgrow(self, *options):
@@ -60,14 +63,24 @@ class TimedModel(Mixed):
         return evicted, cached
 
     @asynccontextmanager
+    async def never_idle(self):
+        """Stop the clock, and always have a request running. A held turn would wait for ever."""
+        self.is_clock_stopped = True
+        async with self.busy(), asyncio.timeout(60):
+            yield
+
+    @asynccontextmanager
     async def busy(self):
-        """Keep a request running that takes next to no room."""
+        """Keep a request running that takes next to no room. Each begins before the last ends."""
 
-        async def ask(max_tokens):
-            while True:
-                await self.engine.generate([58], greedy(max_tokens))
+        async def ask():
+            async with self.engine.stream([58], greedy(14)) as deltas:
+                for _ in range(7):
+                    await anext(deltas)
+                tasks.append(asyncio.create_task(ask()))
+                await deltas.result()
 
-        tasks = [asyncio.create_task(ask(max_tokens)) for max_tokens in (7, 10, 13)]
+        tasks = [asyncio.create_task(ask())]
         await until(lambda: self.engine.stats().running)
         try:
             yield
@@ -94,10 +107,8 @@ async def test_an_evicted_history_waits_while_the_others_return(overlap):
         assert engine.stats().conversations_held == engine.cache.stats().live_blocks == 0
 
 
-@pytest.mark.parametrize(
-    "case", ["off", "idle", "urgent", "first turn", "other question", "host", "store"]
-)
-async def test_a_request_is_not_held(case):
+@pytest.mark.parametrize("case", ["off", "urgent", "first turn", "other question", "host", "store"])
+async def test_a_request_starts_though_the_room_is_in_use(case):
     model = TimedModel(
         scheduler={"admit_conversations": case != "off"},
         cache={"host_bytes": 4 * POOL * TOKEN_BYTES * (case == "host")},
@@ -110,29 +121,38 @@ async def test_a_request_is_not_held(case):
             agent = Agent(model, 9)
         elif case == "other question":
             agent.history[HISTORY - 12 :] = [60] * 20
-        async with asyncio.timeout(60), asyncio.TaskGroup() as group:
-            # Without a step in the meantime, the clock stands while blocks are loaded.
-            if case not in ("idle", "host", "store"):
-                group.create_task(engine.generate([58], greedy(40)))
+        async with model.never_idle():
             result = await agent.turn()
-    assert result.queued_s < 20
-    assert result.cached_tokens >= HISTORY * (case in ("host", "store"))
+    assert result.cached_tokens == (HISTORY + 1 if case == "host" else HISTORY * (case == "store"))
 
 
-async def test_a_held_turn_that_a_store_has_is_released_once_the_store_answers():
-    model = TimedModel(stores=[store := HeldStore()])
+async def test_a_held_turn_starts_when_the_device_falls_idle():
+    model = TimedModel()
     async with model.engine as engine:
         (agent,), _ = await model.outgrow()
-        await engine.cache.flush()
-        store.held = {"contains"}
-        model.clock = Clock()  # The engine's stands still, so no pause outlasts its grace.
-        async with model.busy():
+        async with model.never_idle():
             turn = asyncio.create_task(agent.turn())
             await until(lambda: engine.stats().conversations_held)
-            store.held = ()
-            async with asyncio.timeout(60):
-                assert (await turn).cached_tokens == HISTORY
-        assert engine.stats().recomputed_tokens == 0
+        async with asyncio.timeout(60):
+            await turn
+
+
+async def test_a_short_history_goes_before_longer_ones_that_have_waited_as_long():
+    model, order = TimedModel(), []
+
+    async def turn(agent):
+        await agent.turn()
+        order.append(agent)
+
+    async with model.engine as engine:
+        await (short := Agent(model, 20, 100)).turn()
+        evicted, _ = await model.outgrow({}, {}, {})
+        async with model.busy(), asyncio.timeout(60):
+            async with engine.paused():
+                turns = [asyncio.create_task(turn(agent)) for agent in (*evicted, short)]
+                await until(lambda: engine.stats().waiting >= 4)
+            await asyncio.gather(*turns)
+    assert order.index(short) <= 1
 
 
 async def test_a_turn_is_held_for_a_bounded_time_and_ageing_does_not_release_it():
@@ -180,7 +200,7 @@ async def test_a_held_turn_can_be_cancelled_and_fails_when_the_engine_closes():
     model = TimedModel()
     async with model.engine as engine:
         evicted, _ = await model.outgrow({}, {})
-        model.clock = Clock()
+        model.is_clock_stopped = True
         running = asyncio.create_task(engine.generate([58], greedy(POOL - 1)))
         cancelled, left = (asyncio.create_task(agent.turn()) for agent in evicted)
         await until(lambda: engine.stats().conversations_held == 2)
@@ -200,7 +220,7 @@ async def test_a_conversation_whose_state_was_evicted_is_held_though_blocks_are_
         for agent in agents:
             await agent.turn()
             await agent.turn()
-        model.clock = Clock()
+        model.is_clock_stopped = True
         async with engine.stream([58], greedy(POOL)):
             turn = asyncio.create_task(agents[0].turn())
             await until(lambda: engine.stats().conversations_held)
@@ -208,8 +228,14 @@ async def test_a_conversation_whose_state_was_evicted_is_held_though_blocks_are_
         assert engine.stats().recomputed_tokens >= HISTORY
 
 
-@pytest.mark.parametrize("policy", ["max_utilization", "guaranteed_no_evict"])
-@pytest.mark.parametrize("layers", [[FULL], [FULL, window(20), STATE]], ids=["full", "hybrid"])
+@pytest.mark.parametrize(
+    ("layers", "policy"),
+    [
+        ([FULL], "max_utilization"),
+        ([FULL, window(20), STATE], "max_utilization"),
+        ([FULL, window(20)], "guaranteed_no_evict"),
+    ],
+)
 @pytest.mark.parametrize("tier", ["host", "store"])
 async def test_a_history_is_prefetched_while_its_turn_waits(tier, layers, policy):
     model = TimedModel(
@@ -236,6 +262,17 @@ async def test_a_history_is_prefetched_while_its_turn_waits(tier, layers, policy
         stats = engine.cache.stats()
         assert stats.hit_tokens == sum(tier.hit_tokens for tier in stats.tiers.values())
         assert stats.live_blocks == 0
+
+
+async def test_old_blocks_of_a_higher_priority_are_no_room():
+    model = TimedModel(cache={"max_tokens": POOL + 512})
+    async with model.engine as engine:
+        await Agent(model, 30, 512, retention=keep((0, None, 100))).turn()
+        (agent,), _ = await model.outgrow()
+        async with model.never_idle():
+            turn = asyncio.create_task(agent.turn())
+            await until(lambda: engine.stats().conversations_held)
+        await turn
 
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.replay.closed_loop import AGENT, Run, StepCost, simulate
+from kvgrove.replay.callers import AGENT
+from kvgrove.replay.closed_loop import Run, simulate
+from kvgrove.replay.simulated_engine import StepCost
 from tests.chat.support import TAGS, chat_tokenizer
 from tests.layers.support import FULL, STATE, Mixed, new_cache, window
 from tests.support import greedy, random_tokens

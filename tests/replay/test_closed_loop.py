@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.replay.closed_loop import AGENT, TOKEN_BYTES, Run, StepCost, Turn, simulate
+from kvgrove.replay.callers import AGENT, Turn
+from kvgrove.replay.closed_loop import TOKEN_BYTES, Run, simulate
+from kvgrove.replay.simulated_engine import StepCost
 
 POOL = 8192
 AGENTS = Run(
@@ -20,8 +22,6 @@ AGENTS = Run(
 
 
 class TwoTurns:
-    name = "two turns"
-
     def conversation(self, rng):
         tokens = np.array([rng.randrange(10**9) for _ in range(125)], np.int32)
         return [Turn(tokens[:100], tokens[100:103], 7), Turn(tokens[:123], tokens[123:], 1000)]
@@ -58,4 +58,5 @@ def test_a_rewritten_history_hits_up_to_the_rewritten_part():
 def test_windows_and_recurrent_layers_are_simulated():
     layers = [kg.Attention(1, 1), kg.Attention(1, 1, window=32), kg.Recurrent([[8]], [torch.float])]
     outcome = simulate(replace(AGENTS, callers=AGENTS.callers[:4], layers=layers))
-    assert outcome.figures().hit_rate > 0.5
+    full = simulate(replace(AGENTS, callers=AGENTS.callers[:4]))
+    assert 0.5 < outcome.figures().hit_rate < full.figures().hit_rate

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvgrove.replay.closed_loop import AGENT
+from kvgrove.replay.callers import AGENT
 from kvgrove.replay.conversations import SamplingCaller, find_conversations
 from tests.replay.support import common_prefix, json_lines, read
 

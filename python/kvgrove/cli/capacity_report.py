@@ -72,8 +72,7 @@ class CapacityReport:
         return "\n".join(lines)
 
     def _answer(self, curve: Curve) -> str:
-        most = curve.max_agents(self.target)
-        too_many = next((agents for agents in curve.points if agents > most), None)
+        most, too_many = curve.max_agents(self.target), curve.too_many(self.target)
         if not most:
             return f"the target is missed even with {counted(min(curve.points), 'agent')}."
         carried = f"{counted(most, 'agent')} at {curve.points[most].turns_per_s:.3f} turns/s"

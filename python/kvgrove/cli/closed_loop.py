@@ -15,9 +15,10 @@ from kvgrove.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from kvgrove.cli.capacity_report import CapacityReport
     from kvgrove.models.loader import Footprint
+    from kvgrove.replay.callers import GeneratedCaller
     from kvgrove.replay.capacity import Curve, Experiment, Target, Variant
-    from kvgrove.replay.closed_loop import GeneratedCaller, StepCost
     from kvgrove.replay.conversations import Conversation
+    from kvgrove.replay.simulated_engine import StepCost
     from kvgrove.replay.workload import Workload
 
 _POOL_TOKENS = 2_000_000
@@ -218,7 +219,7 @@ def _agent_count(text: str, limit: int) -> int:
 
 def _step_cost(args: argparse.Namespace) -> "tuple[StepCost, dict[str, str]]":
     """Return the costs, and for each field that is assumed its flag with the default."""
-    from kvgrove.replay.closed_loop import StepCost
+    from kvgrove.replay.simulated_engine import StepCost
 
     given, assumed = {}, {}
     for flag, (name, per_second) in _COST_FIELDS.items():
@@ -231,7 +232,7 @@ def _step_cost(args: argparse.Namespace) -> "tuple[StepCost, dict[str, str]]":
 
 def _caller(args: argparse.Namespace) -> "GeneratedCaller":
     """Return the built-in caller with the medians that are given, and the same spreads."""
-    from kvgrove.replay.closed_loop import AGENT, CHAT
+    from kvgrove.replay.callers import AGENT, CHAT
 
     caller = CHAT if args.workload == "chat" else AGENT
     changes: dict[str, Any] = {}

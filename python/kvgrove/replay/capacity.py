@@ -18,8 +18,9 @@ import torch
 from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.layers import Layer, Recurrent, state_bytes, token_elements, window_of
-from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, StepCost, simulate
+from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, simulate
 from kvgrove.replay.conversations import Conversation, SamplingCaller
+from kvgrove.replay.simulated_engine import StepCost
 from kvgrove.sizing import Costs, group_layers
 
 MAX_AGENTS = 10_000
@@ -69,6 +70,11 @@ class Curve:
     def max_agents(self, target: Target) -> int:
         """Return the most agents that meet the target, as do all smaller numbers that were run."""
         return max(takewhile(lambda n: target.is_met(self.points[n]), self.points), default=0)
+
+    def too_many(self, target: Target) -> int | None:
+        """Return the next number of agents that was run, which misses the target."""
+        most = self.max_agents(target)
+        return next((agents for agents in self.points if agents > most), None)
 
 
 class _TurnLoad(NamedTuple):
@@ -246,8 +252,7 @@ def choose_agents(experiment: Experiment, variants: Sequence[Variant]) -> list[i
 
 def next_agents(curve: Curve, target: Target) -> int | None:
     """Return the number to run next in the search for the most that meet the target, if any."""
-    most = curve.max_agents(target)
-    too_many = next((agents for agents in curve.points if agents > most), None)
+    most, too_many = curve.max_agents(target), curve.too_many(target)
     if too_many is None:
         return min(2 * most, MAX_AGENTS) if most < MAX_AGENTS else None
     return (most + too_many) // 2 if too_many > max(most + 1, most * _RESOLUTION) else None

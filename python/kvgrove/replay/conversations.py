@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvgrove.checks import MAX_TOKEN
-from kvgrove.replay.closed_loop import GeneratedCaller, Turn
+from kvgrove.replay.callers import GeneratedCaller, Turn
 from kvgrove.replay.logs import Ids
 from kvgrove.replay.simulate import best_matches, common_tokens
 from kvgrove.replay.workload import TIME_UNITS_S, Prompt, Workload
@@ -149,7 +149,6 @@ class SamplingCaller:
 
     conversations: Sequence[Conversation]
     scale: int
-    name: str = "agent"
 
     def conversation(self, rng: random.Random) -> Iterator[Turn]:
         turns, salt, shared_tokens, first_tokens = rng.choice(self.conversations)

@@ -117,11 +117,12 @@ class AdmissionPolicy(ABC):
         """Return the blocks that a request which has just started takes from the budget."""
         return reserved
 
+    def allows_prefetch(self) -> bool:
+        return True
+
     def new_budget(self, running: list[Request]) -> SchedulingBudget:
         tokens, tokens_per_block = self._config.max_step_tokens, self._kv.tokens_per_block
-        # Blocks from a store take their room only as they arrive.
-        free_blocks = self.free_blocks(running) - self._loader.prefetch_blocks
-        return SchedulingBudget(running, free_blocks, tokens, tokens_per_block)
+        return SchedulingBudget(running, self.free_blocks(running), tokens, tokens_per_block)
 
     def decide(
         self,
@@ -210,7 +211,11 @@ class GuaranteedNoEvict(AdmissionPolicy):
     def free_blocks(self, running: list[Request]) -> int:
         if self._kv.has_state and self._loader.holds_blocks:
             return 0  # A transfer may hold state slots that no running request is charged for.
-        return self._kv.headroom([]) - sum(map(self._kv.promised_blocks, running))
+        promised = sum(map(self._kv.promised_blocks, running)) + self._loader.prefetch_blocks
+        return self._kv.headroom([]) - promised
+
+    def allows_prefetch(self) -> bool:
+        return not self._kv.has_state  # For the reason above, nothing could start meanwhile.
 
     def victims(self, running: list[Request], request: Request) -> list[Request]:
         return []

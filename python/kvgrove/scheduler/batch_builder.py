@@ -84,7 +84,7 @@ class ScheduledBatch:
     resource_batch: Batch | None = None
     """What the user's resource managers were given."""
 
-    scheduled_s: float = 0.0
+    started_s: float = 0.0
     is_aborted: bool = False
 
 

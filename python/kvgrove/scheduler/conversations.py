@@ -22,13 +22,16 @@ _MAX_EVICTED_SHARE = 0.3
 """A turn that has lost no more of its history starts at once, before it loses the rest."""
 
 _GRACE_FACTOR = 2.0
-"""A pause must have wasted so many times the room that a prefill wastes by delaying the batch."""
+"""The grace period is so many times the time to compute a history and those that are running."""
 
 _HOLD_FACTOR = 1.5
-"""A turn is held for at most so many times the queue's length in first come, first served."""
+"""The longest hold has so many times the time to compute all held histories."""
 
 _MAX_ENDS = 16_384
+"""The ends of turns that are remembered. A grace period reaches no further back."""
+
 _RECENT_ENDS = 256
+"""The latest of those, which stand for the traffic's answers and urgencies."""
 
 
 class _HeldTurn(NamedTuple):
@@ -53,19 +56,14 @@ class _TurnEnd(NamedTuple):
 class PrefillTimer:
     """Fits the time of a step to its tokens by least squares, over about a cacheful of them."""
 
-    def __init__(self, window_tokens: int, clock: Callable[[], float]) -> None:
+    def __init__(self, window_tokens: int) -> None:
         self._window_tokens = window_tokens
-        self._clock = clock
         self._products = self._squares = 0.0
-        self._last_end_s = -math.inf
         self.token_s = 0.0
 
-    def note_step(self, scheduled_s: float, tokens: int) -> None:
-        """Measure a step that has just ended. With overlap it began when the last one ended."""
-        now_s = self._clock()
-        step_s, self._last_end_s = max(0.0, now_s - max(scheduled_s, self._last_end_s)), now_s
+    def note_step(self, step_s: float, tokens: int) -> None:
         kept = math.exp(-tokens / self._window_tokens)
-        self._products = kept * self._products + tokens * step_s
+        self._products = kept * self._products + tokens * max(0.0, step_s)
         self._squares = kept * self._squares + tokens * tokens
         self.token_s = self._products / self._squares
 
@@ -144,24 +142,27 @@ class ConversationPolicy:
         self._held = HeldTurns()
         self._ends: deque[_TurnEnd] = deque(maxlen=_MAX_ENDS)
 
-        self._released: set[Request] = set()
+        self._unheld: set[Request] = set()
         """The turns that were held, and have yet to start."""
 
-        self._named: dict[int, dict[Request, bool]] = {}
-        """By conversation: its open requests, each with whether it is the conversation's end."""
+        self._open_turns: dict[int, set[Request]] = {}
+        """The requests of each named conversation."""
+
+        self._last_turns: set[Request] = set()
+        """Those of them whose conversation has been ended."""
 
         self.held = self._held.turns.keys()
-        self.timer = PrefillTimer(max(1, kv.device_tokens), clock)
+        self.timer = PrefillTimer(max(1, kv.device_tokens))
 
     def add(self, request: Request) -> None:
         if request.conversation_id:
-            self._named.setdefault(request.conversation_id, {})[request] = False
+            self._open_turns.setdefault(request.conversation_id, set()).add(request)
 
     def hold(self, request: Request, hit: PrefixHit, running: list[Request]) -> bool:
         """Hold back the first waiting request if it should wait for room, and say so."""
         if not (self._is_on and hit.evicted_tokens and request.is_continuation):
             return False
-        if request.num_starts or request in self._released:
+        if request.num_starts or request in self._unheld:
             return False
         tokens, blocks = self._kv.unshared_size(request, hit)
         if not _is_cold(hit.evicted_tokens, tokens):
@@ -174,50 +175,47 @@ class ConversationPolicy:
         self._held.add(request, turn)
         return True
 
-    def next_to_release(self, running: list[Request], is_idle: bool) -> Request | None:
+    def next_to_unhold(self, running: list[Request], is_idle: bool) -> Request | None:
         """Return a held turn that should go back to the queue now. At least one must be held."""
         now_s = self._clock()
         if late := self._held.overdue(now_s):
             return late
         first = self._held.first(now_s)
-        if is_idle:
-            return first
-        # The room that an earlier turn was released for still looks unused, until that starts.
-        if any(other.urgency >= first.urgency for other in self._released):
-            return None
-        return first if self._has_room(first, self._held.turns[first], running, now_s) else None
+        may_start = is_idle or self._has_room(first, self._held.turns[first], running, now_s)
+        return first if may_start else None
 
-    def release(self, request: Request) -> None:
+    def unhold(self, request: Request) -> None:
         self._held.remove(request, uses_turn=True)
-        self._released.add(request)
+        self._unheld.add(request)
 
-    def is_spared_by(self, request: Request, evicted_tokens: int) -> bool:
+    def is_warm_with(self, request: Request, evicted_tokens: int) -> bool:
         """Return whether a turn is held, and would not be if it had lost only so many tokens."""
         turn = self._held.turns.get(request)
         return turn is not None and not _is_cold(evicted_tokens, turn.tokens)
 
     def note_start(self, request: Request) -> None:
-        self._released.discard(request)
+        self._unheld.discard(request)
 
     def remove(self, request: Request) -> None:
         """Forget a request that holds no blocks any more, and may never have been added."""
-        self._released.discard(request)
+        self._unheld.discard(request)
         if request in self.held:
             self._held.remove(request, uses_turn=False)
         if self._is_on and request.is_continuation and request.num_starts:
             answer_tokens, release = request.num_output_tokens, self._kv.last_release()
             self._ends.append(_TurnEnd(self._clock(), release, answer_tokens, request.urgency))
-        if request in (named := self._named.get(request.conversation_id, {})):
-            if named.pop(request):
-                self._kv.end_conversation(request.conversation_id)
-            if not named:
-                del self._named[request.conversation_id]
+        if turns := self._open_turns.get(request.conversation_id):
+            turns.discard(request)
+            if not turns:
+                del self._open_turns[request.conversation_id]
+        if request in self._last_turns:
+            self._last_turns.remove(request)
+            self._kv.end_conversation(request.conversation_id)
 
     def end(self, conversation_id: int) -> None:
         """Have a conversation's own blocks evicted first, those of its open turns once they end."""
         self._kv.end_conversation(conversation_id)
-        if named := self._named.get(conversation_id):
-            named.update(dict.fromkeys(named, True))
+        self._last_turns.update(self._open_turns.get(conversation_id, ()))
 
     def _has_room(
         self, request: Request, turn: _HeldTurn, running: list[Request], now_s: float
@@ -225,8 +223,12 @@ class ConversationPolicy:
         """Return whether a turn fits without the blocks of any pause that is within its grace.
 
         Replacing a paused history gains its room for the rest of its pause, which is guessed to be
-        as long again. The price is the prefill, during which the running requests' room is wasted.
+        as long again. But the prefill delays all running requests, whose room is wasted meanwhile.
+        So the more are running, the longer a pause must have lasted.
         """
+        # The room that an earlier turn has been given still looks unused, until that turn starts.
+        if any(other.urgency >= request.urgency for other in self._unheld):
+            return False
         live_blocks, pending_blocks = self._kv.running_blocks(running)
         delayed_turns = 1 + (live_blocks + pending_blocks) / turn.blocks
         grace_s = _GRACE_FACTOR * delayed_turns * turn.tokens * self.timer.token_s
@@ -238,13 +240,14 @@ class ConversationPolicy:
         urgencies.update(other.urgency for other in running if other.is_continuation)
         if min(urgencies) < request.urgency:
             return True
-        return self._kv.has_unused(turn.blocks + pending_blocks, self._ends[index].release)
+        return self._kv.has_unused(request, turn.blocks + pending_blocks, self._ends[index].release)
 
     def _max_hold_s(self, tokens: int) -> float:
         """Return a bound that keeps the worst latency within about twice that without holding.
 
-        There, a turn would wait for the prefills of all that are held here. Then each token of the
-        longest answer would take a step, in which the turns that end make way for more prefills.
+        In a plain queue, a turn would wait for the prefills of all that are held here. Then each
+        token of the longest answer would take a step. A full batch replaces one mean answer's share
+        of the pool in each step, so that is how many prefill tokens the step would have.
         """
         answers = [end.answer_tokens for end in islice(reversed(self._ends), _RECENT_ENDS)]
         mean_answer = max(1, sum(answers)) / max(1, len(answers))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvgrove import checks
 from kvgrove.cache.inputs import context
 from kvgrove.cache.manager import KVCacheManager
-from kvgrove.cache.retention import with_output
+from kvgrove.cache.retention import DEFAULT_PRIORITY, with_output
 from kvgrove.errors import CacheFullError, RequestTooLargeError
 from kvgrove.params import BeamSearch
 from kvgrove.request import Request, SequenceState
@@ -160,8 +160,12 @@ class KVManager:
         return self.fit(sequences, counts)
 
     def match(self, request: Request) -> PrefixHit:
+        """Look a waiting request up, and note in it what the cache has known of its prompt."""
         tokens, scope = request.prefill_tokens(), context(request.salt, request.adapter, None)
-        return PrefixHit(*self._core.native.prefix_hit(tokens, scope, _hit_limit(request)))
+        hit = PrefixHit(*self._core.native.prefix_hit(tokens, scope, _hit_limit(request)))
+        request.is_continuation |= hit.is_continuation
+        request.precomputed_tokens = hit.tokens + hit.evicted_tokens
+        return hit
 
     def unshared_size(self, request: Request, hit: PrefixHit) -> tuple[int, int]:
         """Return the tokens and blocks of a prompt, without those that running requests hold."""
@@ -178,9 +182,11 @@ class KVManager:
     def last_release(self) -> int:
         return self._core.native.releases()
 
-    def has_unused(self, blocks: int, since: int) -> bool:
+    def has_unused(self, request: Request, blocks: int, since: int) -> bool:
         """Return whether a request's blocks and states fit in room unused since a release."""
-        return self._core.native.has_unused(blocks, 2 * self.has_state, since)
+        claims = request.retention.ranges if request.retention else ()
+        priority = max([DEFAULT_PRIORITY, *(span.priority for span in claims)])
+        return self._core.native.has_unused(blocks, 2 * self.has_state, since, priority)
 
     def end_conversation(self, conversation_id: int) -> None:
         self._core.native.end_conversation(conversation_id)

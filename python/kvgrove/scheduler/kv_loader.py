@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from kvgrove.cache.core import KVCacheCore
 from kvgrove.cache.inputs import context
+from kvgrove.cache.sequence import Sequence
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.errors import CacheFullError
 from kvgrove.request import Request, SequenceState
@@ -131,15 +132,11 @@ class KVLoader:
             await self._connector.load(seq, tokens)
 
     async def _into_cache(self, request: Request) -> None:
-        with self._core.open(
-            request.prompt,
-            salt=request.salt,
-            adapter=request.adapter,
-            max_reuse=request.max_reuse(),
-            partial_reuse=request.partial_reuse,
-            counted=False,
-            conversation=request.conversation_id,
-        ) as sequence:
+        scope = context(request.salt, request.adapter, None)
+        handle = self._core.native.open_for_prefetch(
+            request.prompt, scope, request.max_reuse(), request.conversation_id
+        )
+        with Sequence(handle, self._core.tiers) as sequence:
             await sequence.ready()
 
     async def _from_host(self, request: Request) -> None:

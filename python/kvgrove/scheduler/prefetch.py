@@ -29,7 +29,7 @@ class Prefetcher:
         self._policy = policy
         self._resources = resources
         self._on_done = on_done
-        self.candidates: OrderedDict[Request, None] = OrderedDict()
+        self._candidates: OrderedDict[Request, None] = OrderedDict()
 
         self._fetched: dict[Request, int] = {}
         """The blocks of each turn that has been prefetched, and has yet to start."""
@@ -38,23 +38,22 @@ class Prefetcher:
         """Whether the first candidate found no room, and no request has started or ended since."""
 
     def add(self, request: Request) -> None:
-        if self._kv.has_tiers:
-            self.candidates[request] = None
+        if self._kv.has_tiers and self._policy.allows_prefetch():
+            self._candidates[request] = None
 
     def discard(self, request: Request) -> None:
         """Stop to prefetch for a request that starts, ends or is held back."""
         if self._kv.has_tiers:
-            self.candidates.pop(request, None)
+            self._candidates.pop(request, None)
             self._fetched.pop(request, None)
             self._loader.cancel_prefetch(request)
             self._is_full = False
 
     def advance(self, running: list[Request]) -> None:
         """Start the next prefetch, unless one is under way."""
-        while self.candidates and not (self._is_full or self._loader.prefetches):
-            request = next(iter(self.candidates))
+        while self._candidates and not (self._is_full or self._loader.prefetches):
+            request = next(iter(self._candidates))
             hit = self._kv.match(request)
-            request.is_continuation |= hit.is_continuation
             is_turn = request.is_continuation or request.conversation_id
             # A named turn may follow a restart, after which only the stores know its history.
             may_be_stored = self._kv.has_stores and (hit.evicted_tokens or not hit.is_continuation)
@@ -67,4 +66,4 @@ class Prefetcher:
                     return
                 self._fetched[request] = blocks
                 self._loader.prefetch(request, blocks, self._on_done)
-            del self.candidates[request]
+            del self._candidates[request]

@@ -114,12 +114,12 @@ class Scheduler:
         self._kv.require_fit(request)
         self._limit_output(request, self._kv.total_blocks, "the whole cache has no room for more")
         self._budget.add(request)
+        self.conversations.add(request)
         self._order.assign(request, request.urgency, self._clock())
         await self.queue_permits.acquire(request, wait)
 
     def add(self, request: Request) -> None:
         self._waiting.push(request)
-        self.conversations.add(request)
         self._prefetcher.add(request)
         self.wakeup.notify()
 
@@ -180,6 +180,8 @@ class Scheduler:
         elif not batch.is_aborted:
             self._roll_back(batch, output)
         self._in_flight.popleft()
+        if self._in_flight:  # With overlap, the next step starts only now.
+            self._in_flight[0].started_s = self._clock()
         if self._ending:
             self._free_ended()
 
@@ -213,7 +215,7 @@ class Scheduler:
                 break
             if self._skipped.skip_if_lacking(request):
                 continue
-            hit = None if request.status is RequestStatus.SWAPPED else self._match(request)
+            hit = None if request.status is RequestStatus.SWAPPED else self._kv.match(request)
             if hit and self.conversations.hold(request, hit, self.running):
                 self._hold(request, hit)
                 continue
@@ -251,22 +253,15 @@ class Scheduler:
         """Put back the held turns whose time has come, and return the first of the queue."""
         while self.conversations.held:
             is_idle = not (self.running or self._waiting.peek())
-            if not (request := self.conversations.next_to_release(self.running, is_idle)):
+            if not (request := self.conversations.next_to_unhold(self.running, is_idle)):
                 break
             self._unhold(request)
         return self._waiting.peek()
 
-    def _match(self, request: Request) -> PrefixHit:
-        hit = self._kv.match(request)
-        request.is_continuation |= hit.is_continuation
-        request.precomputed_tokens = hit.tokens + hit.evicted_tokens
-        return hit
-
     def _hold(self, request: Request, hit: PrefixHit) -> None:
         def on_found(stored_tokens: int) -> None:
-            if self.conversations.is_spared_by(request, request.precomputed_tokens - stored_tokens):
+            if self.conversations.is_warm_with(request, request.precomputed_tokens - stored_tokens):
                 self._unhold(request)
-                self._prefetcher.add(request)
                 self.wakeup.notify()
 
         self._waiting.discard(request)
@@ -278,9 +273,10 @@ class Scheduler:
 
     def _unhold(self, request: Request) -> None:
         """Queue a held turn as if it had just come."""
-        self.conversations.release(request)
+        self.conversations.unhold(request)
         self._order.assign(request, request.urgency, self._clock())
         self._waiting.push(request)
+        self._prefetcher.add(request)
 
     def _make_room(self) -> list[SequenceState] | None:
         """Preempt until the running sequences fit, and return them.
@@ -445,7 +441,7 @@ class Scheduler:
             if users is not None and resource_batch is not None:
                 users.abort_resources(resource_batch)
             return None
-        batch.resource_batch, batch.scheduled_s = resource_batch, self._clock()
+        batch.resource_batch, batch.started_s = resource_batch, self._clock()
         self._in_flight.append(batch)
         if batch.inputs.new_requests or self._blocked_since_s:
             for seq, external in zip(layout.sequences, layout.external, strict=True):
@@ -477,7 +473,7 @@ class Scheduler:
                 if seq.is_active and (error := output.error_of(row.sample_id)):
                     self._fail(seq.request, error, error.__cause__)
         if not layout.is_steady:
-            self.conversations.timer.note_step(batch.scheduled_s, layout.num_tokens)
+            self.conversations.timer.note_step(self._clock() - batch.started_s, layout.num_tokens)
         if self._connector is not None:
             self._connector.count_hits(layout.sequences, layout.external)
         for request in self.updater.apply(layout, batch.reservation, output):

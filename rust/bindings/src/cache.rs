@@ -2,7 +2,7 @@
 
 use kvgrove_core::{
     BlockId, Cache, Claim, Config, ConversationId, Eviction, LayerKind, Media, Prompt, Reason,
-    Retention, SequenceId, StepPart, TokenRange, Window,
+    Retention, SequenceId, StepPart, TokenRange, Unused, Window,
 };
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple, PyWeakrefReference};
@@ -81,6 +81,19 @@ impl CacheHandle {
         SequenceHandle::new(tokens.py(), &self.0, |cache| cache.open(prompt))
     }
 
+    fn open_for_prefetch(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        scope: Scope,
+        max_reuse: Option<usize>,
+        conversation: u64,
+    ) -> PyResult<SequenceHandle> {
+        let mut prompt = self.prompt(tokens, scope, max_reuse, None)?;
+        (prompt.is_prefetch, prompt.is_counted) = (true, false);
+        prompt.conversation = ConversationId::new(conversation);
+        SequenceHandle::new(tokens.py(), &self.0, |cache| cache.open(prompt))
+    }
+
     fn peek(
         &self,
         tokens: &Bound<'_, PyAny>,
@@ -124,8 +137,9 @@ impl CacheHandle {
         blocks: usize,
         slots: usize,
         since: u64,
+        priority: u8,
     ) -> PyResult<bool> {
-        self.0.with(py, |cache| Ok(cache.has_unused(blocks, slots, since)))
+        self.0.with(py, |cache| Ok(cache.has_unused(blocks, slots, Unused { since, priority })))
     }
 
     fn end_conversation(&self, conversation: ConversationId) {

@@ -13,7 +13,7 @@ use slotmap::SlotMap;
 
 use crate::checkpoint::Checkpoint;
 use crate::tier::{Memory, Space};
-use crate::{BlockId, Priority};
+use crate::{BlockId, Priority, Unused};
 
 slotmap::new_key_type! {
     /// Names an aux block. The default names none.
@@ -155,18 +155,22 @@ impl AuxBlocks {
         self.idle[space as usize][memory as usize].queue.first().map(|rank| rank.4)
     }
 
-    /// The sizes of the idle aux blocks that no checkpoint needs, that are below the default
-    /// priority, or that were unlocked before the release `since`.
-    pub fn unused(&self, space: Space, memory: Memory, since: u64) -> impl Iterator<Item = usize> {
+    /// The sizes of the idle aux blocks that are unused, or that no checkpoint needs.
+    pub fn unused(
+        &self,
+        space: Space,
+        memory: Memory,
+        unused: Unused,
+    ) -> impl Iterator<Item = usize> {
         let queue = &self.idle[space as usize][memory as usize].queue;
         let mut rest = queue.range(..);
         std::iter::from_fn(move || {
             loop {
                 let &(priority, is_checkpoint, release, _, id) = rest.next()?;
-                if !is_checkpoint || priority < crate::DEFAULT_PRIORITY || release < since {
+                if unused.includes(priority, if is_checkpoint { release } else { 0 }) {
                     return Some(self[id].blocks.len());
                 }
-                // The rest of this priority is newer still.
+                // The rest of this priority is no older.
                 rest = queue.range((priority, true, u64::MAX, isize::MAX, id)..);
             }
         })

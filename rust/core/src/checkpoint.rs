@@ -8,7 +8,7 @@ use crate::Config;
 use crate::aux_blocks::AuxId;
 
 /// A chat's next turn may leave out so many of a prompt's last tokens, which open the answer.
-const HEADER_TOKENS: usize = 8;
+pub(crate) const HEADER_TOKENS: usize = 8;
 
 /// A long prefill has a further checkpoint, this fraction of its length before its end. A prompt
 /// whose last part changes then loses that fraction, instead of everything.
@@ -33,7 +33,7 @@ pub(crate) enum Checkpoint {
 
 /// What a prompt finds in the tree when its sequence opens.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Arrival {
+pub(crate) struct PromptMatch {
     /// The length of its prefix hit.
     pub resumed: usize,
     /// The checkpoint that was there.
@@ -44,16 +44,16 @@ pub(crate) struct Arrival {
     pub branches: usize,
 }
 
-impl Arrival {
+impl PromptMatch {
     /// Whether the hit ends about where the match does, so that a further checkpoint gains nothing.
-    pub fn is_foreseen(&self, tokens_per_block: usize) -> bool {
+    pub fn hit_reaches_match(&self, tokens_per_block: usize) -> bool {
         self.resumed > 0 && self.matched < self.resumed + 2 * tokens_per_block
     }
 
     /// Whether the prompt replaces the rest of an earlier turn, which nobody will then resume.
     pub fn replaces_branch(&self, tokens_per_block: usize) -> bool {
         match self.checkpoint {
-            Checkpoint::Turn => self.branches == 1 && self.is_foreseen(tokens_per_block),
+            Checkpoint::Turn => self.branches == 1 && self.hit_reaches_match(tokens_per_block),
             Checkpoint::Rewrite => self.branches == 1,
             Checkpoint::None | Checkpoint::Shared => false,
         }
@@ -87,15 +87,20 @@ pub(crate) struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn new(arrival: Arrival, prompt_tokens: usize, claimed: usize, config: &Config) -> Self {
-        let (block, prefill) = (config.tokens_per_block, prompt_tokens - arrival.resumed);
+    pub fn new(
+        prompt_match: PromptMatch,
+        prompt_tokens: usize,
+        claimed: usize,
+        config: &Config,
+    ) -> Self {
+        let (block, prefill) = (config.tokens_per_block, prompt_tokens - prompt_match.resumed);
         let long = if config.state_slots > 0 { LONG_PREFILL_TOKENS } else { TAIL_DIVISOR * block };
-        let is_foreseen = arrival.is_foreseen(block);
-        let appends = is_foreseen
-            && (arrival.branches == 0
-                || (arrival.branches == 1 && arrival.checkpoint == Checkpoint::Turn));
-        let resumes_turn = appends || (is_foreseen && arrival.replaces_branch(block));
-        let branch_kind = match arrival.branches {
+        let hit_reaches_match = prompt_match.hit_reaches_match(block);
+        let appends = hit_reaches_match
+            && (prompt_match.branches == 0
+                || (prompt_match.branches == 1 && prompt_match.checkpoint == Checkpoint::Turn));
+        let resumes_turn = appends || (hit_reaches_match && prompt_match.replaces_branch(block));
+        let branch_kind = match prompt_match.branches {
             2.. => Checkpoint::Shared,
             _ if !resumes_turn => Checkpoint::Rewrite,
             // Windows overlap, so a hit inside one does not show that a turn had ended there.
@@ -103,10 +108,10 @@ impl Checkpoints {
             _ => Checkpoint::None,
         };
         Self {
-            resumed: arrival.resumed,
+            resumed: prompt_match.resumed,
             appends,
-            rewrites: arrival.branches == 1 && !appends,
-            branch: arrival.matched.min(prompt_tokens - 1),
+            rewrites: prompt_match.branches == 1 && !appends,
+            branch: prompt_match.matched.min(prompt_tokens - 1),
             branch_kind,
             claimed,
             before_tail: if prefill >= long { prompt_tokens - prefill / TAIL_DIVISOR } else { 0 },

@@ -68,7 +68,7 @@ pub use digest::Digest;
 pub use draft::{Draft, MAX_DRAFT_TOKENS};
 pub use error::{Error, Result};
 pub use events::{Event, NumberedEvent, SubscriberId};
-pub use eviction::{ConversationId, Eviction};
+pub use eviction::{ConversationId, Eviction, Unused};
 pub use layers::{LayerKind, Window};
 pub use media::Media;
 pub use metadata::{AttentionMetadata, Indirection, Inputs, Matrix, Trees};

@@ -6,7 +6,7 @@ use std::mem::{replace, take};
 
 use super::Cache;
 use crate::aux_blocks::AuxId;
-use crate::checkpoint::{Arrival, Checkpoint, Checkpoints, before_header};
+use crate::checkpoint::{Checkpoint, Checkpoints, PromptMatch, before_header};
 use crate::tier::Memory::Device;
 use crate::tier::Space::States;
 use crate::tree::{NodeId, PrefixMatch};
@@ -75,11 +75,17 @@ impl Cache {
         }
         let (branches, checkpoint) =
             (tree.branches(found, tokens), tree.checkpoint_at(found.node, resumed));
-        let arrival = Arrival { resumed, checkpoint, matched: found.end, branches: branches.len() };
-        if arrival.replaces_branch(block) {
+        let prompt_match =
+            PromptMatch { resumed, checkpoint, matched: found.end, branches: branches.len() };
+        if prompt_match.replaces_branch(block) {
             tree.supersede_branch(branches[0], found.end);
         }
-        Checkpoints::new(arrival, tokens.len(), retention.checkpoint(tokens.len()), &self.config)
+        Checkpoints::new(
+            prompt_match,
+            tokens.len(),
+            retention.checkpoint(tokens.len()),
+            &self.config,
+        )
     }
 
     /// Gives up the snapshots of earlier turns as soon as the next opens, so that their slots can
@@ -119,14 +125,14 @@ impl Cache {
         if computed == boundary {
             let snapshot = tree.attach_snapshot(prefix_node, state);
             let boundaries = checkpoints.boundaries(self.config.tokens_per_block);
-            let lasting = (boundaries.chain([(checkpoints.prompt_tokens, Checkpoint::Turn)]))
+            let fixed_kind = (boundaries.chain([(checkpoints.prompt_tokens, Checkpoint::Turn)]))
                 .filter_map(|(position, kind)| (position == computed).then_some(kind))
                 .max();
-            let rolls = lasting.is_none() && !tree.aux_blocks[snapshot].is_checkpoint();
-            tree.mark(snapshot, lasting.unwrap_or(Checkpoint::Turn));
-            let rolling = if rolls { snapshot } else { AuxId::default() };
+            let is_rolling = fixed_kind.is_none() && !tree.aux_blocks[snapshot].is_checkpoint();
+            tree.mark(snapshot, fixed_kind.unwrap_or(Checkpoint::Turn));
+            let rolling = if is_rolling { snapshot } else { AuxId::default() };
             tree.unmark(replace(&mut checkpoints.rolling, rolling), Checkpoint::Turn);
-            if lasting.is_some() {
+            if fixed_kind.is_some() {
                 tree.save_aux(prefix_node, snapshot);
             }
             self.lock_snapshot(id, Some(snapshot));

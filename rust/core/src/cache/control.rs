@@ -8,8 +8,8 @@ use crate::events::NumberedEvent;
 use crate::fingerprint::{self, Fingerprint};
 use crate::tier::Memory::{Device, Host};
 use crate::tier::Space::{Blocks, States};
-use crate::tree::{NodeId, Precedent, PrefixMatch};
-use crate::{BlockId, ConversationId, Error, Priority, Result, SubscriberId, Token};
+use crate::tree::{KnownPrefix, NodeId, PrefixMatch};
+use crate::{BlockId, ConversationId, Error, Priority, Result, SubscriberId, Token, Unused};
 
 /// Why a prefix match ends where it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,8 +65,8 @@ impl Cache {
             None => fingerprint::of_scope(&prompt.scope),
         };
         let reason = self.reason(prompt, &tree_tokens, found, before, tokens);
-        let Precedent { known_tokens, is_continuation } =
-            tree.precedent(found, before, &tree_tokens);
+        let KnownPrefix { known_tokens, is_continuation } =
+            tree.known_prefix(found, before, &tree_tokens);
         // Where a prompt branches off, there may never have been a state or a window to resume from.
         let was_resumable = is_continuation || known_tokens > found.map_or(0, |found| found.end);
         let limit = known_tokens.min(prompt.max_reuse).min(prompt.tokens.len() - 1);
@@ -157,10 +157,9 @@ impl Cache {
         self.tree.releases()
     }
 
-    /// Whether the device and the host have room for so many blocks and state slots, without
-    /// evicting any that was used in or after the release `since`.
-    pub fn has_unused(&self, blocks: usize, slots: usize, since: u64) -> bool {
-        self.tree.has_unused(States, slots, since) && self.tree.has_unused(Blocks, blocks, since)
+    /// Whether the device and the host have so many blocks and state slots that are free or unused.
+    pub fn has_unused(&self, blocks: usize, slots: usize, unused: Unused) -> bool {
+        self.tree.has_unused(States, slots, unused) && self.tree.has_unused(Blocks, blocks, unused)
     }
 
     /// Gives the lowest priority to the unlocked blocks that only this conversation has used, until

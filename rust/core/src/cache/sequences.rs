@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use super::{Cache, require_tokens};
 use crate::checkpoint::Checkpoints;
 use crate::error::require;
+use crate::eviction::AccessFeatures;
 use crate::sequence::{Location, State};
 use crate::tier::Memory::{Device, Host};
 use crate::tree::{LockKind, PrefixMatch};
@@ -35,6 +36,8 @@ pub struct Prompt {
     pub is_counted: bool,
     /// The named conversation of which it is a turn, for [`Cache::end_conversation`].
     pub conversation: Option<ConversationId>,
+    /// Whether it is opened only to load its blocks, which tells the eviction policy nothing.
+    pub is_prefetch: bool,
 }
 
 impl Prompt {
@@ -49,6 +52,7 @@ impl Prompt {
             retention: Retention::default(),
             is_counted: true,
             conversation: None,
+            is_prefetch: false,
         }
     }
 
@@ -71,7 +75,12 @@ impl Cache {
         let root = root.unwrap_or_else(|| self.tree.new_root(scope, self.config.reuse));
         let found = self.tree.lookup(root, &tokens);
         let cached = self.reusable(&tokens, max_reuse, partial_reuse, found);
-        let access = self.tree.record_access(found, &tokens, prompt.conversation);
+        let mut access = if prompt.is_prefetch {
+            AccessFeatures::default()
+        } else {
+            self.tree.record_access(found, &tokens)
+        };
+        (access.conversation, access.is_prefetch) = (prompt.conversation, prompt.is_prefetch);
         let checkpoints = self.choose_checkpoints(&tokens, &retention, found, cached);
         let retention_map = self.tree.retention_map(&retention, tokens.len());
         let lock = self.tree.split_at_token(found.node, cached);

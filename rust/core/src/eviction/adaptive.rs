@@ -57,6 +57,7 @@ pub(crate) struct AccessFeatures {
     own_class: usize,
     pub prompt: PromptEnd,
     pub conversation: Option<ConversationId>,
+    pub is_prefetch: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,7 +81,7 @@ pub(super) struct Adaptive {
     edges: [f64; BINS + 1],
     pool_blocks: f64,
     tokens_per_block: usize,
-    guard: LruGuard,
+    pub guard: LruGuard,
 }
 
 impl Adaptive {

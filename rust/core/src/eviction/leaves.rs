@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::tree::{Node, NodeId};
-use crate::{DEFAULT_PRIORITY, Priority};
+use crate::{Priority, Unused};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Leaf {
@@ -40,10 +40,9 @@ impl Leaves {
         self.0.values().map(BTreeSet::len).sum()
     }
 
-    /// The leaves that are below the default priority, or were released before the release `since`.
-    pub fn unused(&self, since: u64) -> impl Iterator<Item = NodeId> {
+    pub fn unused(&self, unused: Unused) -> impl Iterator<Item = NodeId> {
         self.0.iter().flat_map(move |(&(priority, _), leaves)| {
-            let is_unused = move |leaf: &&Leaf| priority < DEFAULT_PRIORITY || leaf.release < since;
+            let is_unused = move |leaf: &&Leaf| unused.includes(priority, leaf.release);
             leaves.iter().take_while(is_unused).map(|leaf| leaf.id)
         })
     }

@@ -10,9 +10,10 @@ mod leaves;
 
 use std::num::NonZeroU64;
 
-use crate::Token;
+use crate::checkpoint::HEADER_TOKENS;
 use crate::fingerprint::{self, Fingerprint};
 use crate::tree::NodeId;
+use crate::{DEFAULT_PRIORITY, Priority, Token};
 pub(crate) use adaptive::AccessFeatures;
 use adaptive::Adaptive;
 pub(crate) use ghosts::Ghosts;
@@ -37,16 +38,13 @@ pub type ConversationId = NonZeroU64;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct PromptEnd {
     tokens: u32,
-    /// The fingerprint of the tokens from the last block boundary up to the rewritten ones.
+    /// The fingerprint of the tokens from the last block boundary up to the answer's header.
     fingerprint: Fingerprint,
 }
 
 impl PromptEnd {
-    /// A chat template may rewrite so many of a prompt's last tokens, which begin the answer.
-    const REWRITTEN_TOKENS: usize = 8;
-
     pub fn of(prompt: &[Token], tokens_per_block: usize) -> Self {
-        let kept = prompt.len().saturating_sub(Self::REWRITTEN_TOKENS);
+        let kept = prompt.len().saturating_sub(HEADER_TOKENS);
         let rest = &prompt[kept - kept % tokens_per_block..kept];
         let fingerprint = fingerprint::of_blocks(0, rest, tokens_per_block).next().unwrap_or(0);
         Self { tokens: prompt.len() as u32, fingerprint }
@@ -56,8 +54,23 @@ impl PromptEnd {
     pub fn is_extended_by(self, prompt: &[Token], agreed: usize, tokens_per_block: usize) -> bool {
         let tokens = self.tokens as usize;
         (1..prompt.len()).contains(&tokens)
-            && tokens < agreed + tokens_per_block + Self::REWRITTEN_TOKENS
+            && tokens < agreed + tokens_per_block + HEADER_TOKENS
             && Self::of(&prompt[..tokens], tokens_per_block) == self
+    }
+}
+
+/// Says which idle blocks a request may take without evicting any that is still wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct Unused {
+    /// The first release that counts as recent.
+    pub since: u64,
+    /// The request's own priority. Recent blocks would be evicted before any of a higher one.
+    pub priority: Priority,
+}
+
+impl Unused {
+    pub(crate) fn includes(self, priority: Priority, release: u64) -> bool {
+        priority < DEFAULT_PRIORITY || (priority <= self.priority && release < self.since)
     }
 }
 
@@ -157,6 +170,14 @@ impl Policy {
             Some(adaptive) => adaptive.restamp(access, release, node),
             None => release,
         }
+    }
+
+    /// The new stamp of a node that has only been loaded. It is recent, and otherwise as it was.
+    pub fn refresh(&mut self, release: Stamp, node: Span) -> Stamp {
+        if let Some(adaptive) = &mut self.adaptive {
+            adaptive.guard.restamp(release.release, node);
+        }
+        Stamp { release: release.release, clock: release.clock, ..node.stamp.unwrap_or(release) }
     }
 
     /// The leaf to evict from. Rank may rise or fall with age, so both ends of each class compete.

@@ -39,11 +39,11 @@ impl Tree {
     pub fn checkpoint_at(&self, id: NodeId, position: usize) -> Checkpoint {
         let whole_blocks = position / self.tokens_per_block;
         let needed = self.aux_blocks_at(id, position).into_iter().map(|aux| &self.aux_blocks[aux]);
-        let telling = needed.filter(|aux| match aux.window {
+        let decisive = needed.filter(|aux| match aux.window {
             Some(_) => !self.layout.has_state && aux.index < whole_blocks,
             None => true,
         });
-        telling.map(|aux| aux.checkpoint).min().unwrap_or_default()
+        decisive.map(|aux| aux.checkpoint).min().unwrap_or_default()
     }
 
     /// Ends the checkpoints on the path to `id`, up to the kind `highest`.

@@ -8,12 +8,10 @@ use std::collections::HashSet;
 
 use super::{NodeId, PrefixMatch, Tree};
 use crate::eviction::{ConversationId, PromptEnd};
-use crate::tier::Memory::{Device, Host};
-use crate::tier::Space;
-use crate::{DEFAULT_PRIORITY, Token, fingerprint};
+use crate::{Token, fingerprint};
 
 /// What the cache has known of a prompt.
-pub(crate) struct Precedent {
+pub(crate) struct KnownPrefix {
     /// The leading tokens that are cached or were evicted.
     pub known_tokens: usize,
     /// Whether the prompt extends an earlier one.
@@ -23,12 +21,12 @@ pub(crate) struct Precedent {
 impl Tree {
     /// Follows a prompt past its match, through the ghosts. `found` is `None` if its scope has no
     /// root, and `before` is the fingerprint of the match.
-    pub fn precedent(
+    pub fn known_prefix(
         &self,
         found: Option<PrefixMatch>,
         before: fingerprint::Fingerprint,
         tokens: &[Token],
-    ) -> Precedent {
+    ) -> KnownPrefix {
         let tokens_per_block = self.tokens_per_block;
         let matched = found.map_or(0, |found| found.end);
         let mut end = matched - matched % tokens_per_block;
@@ -40,55 +38,10 @@ impl Tree {
         }
         let is_extended =
             |earlier: PromptEnd| earlier.is_extended_by(tokens, end, tokens_per_block);
-        Precedent {
+        KnownPrefix {
             known_tokens: end.clamp(matched, tokens.len()),
             is_continuation: stamp.is_some_and(|stamp| is_extended(stamp.prompt)),
         }
-    }
-
-    /// The number of the last release.
-    pub fn releases(&self) -> u64 {
-        self.policy.releases()
-    }
-
-    /// Whether the device and the host together have `count` blocks or slots that are free, below
-    /// the default priority, or unused since before the release `since`.
-    pub fn has_unused(&self, space: Space, count: usize, since: u64) -> bool {
-        let mut total = 0;
-        let mut is_enough = |blocks| {
-            total += blocks;
-            total >= count
-        };
-        let mut counted = HashSet::new();
-        for memory in [Device, Host] {
-            if is_enough(self.pool.free(space, memory))
-                || self.aux_blocks.unused(space, memory, since).any(&mut is_enough)
-            {
-                return true;
-            }
-            let leaves = self.idle.leaves(memory).unused(since).filter(|_| space == Space::Blocks);
-            for id in leaves.flat_map(|leaf| self.unused_ancestors(leaf, since, &mut counted)) {
-                if is_enough(self[id].blocks.len()) {
-                    return true;
-                }
-            }
-        }
-        false
-    }
-
-    /// A leaf and its ancestors, up to the first that is in use or has been `counted`.
-    fn unused_ancestors(
-        &self,
-        leaf: NodeId,
-        since: u64,
-        counted: &mut HashSet<NodeId>,
-    ) -> Vec<NodeId> {
-        let is_unused = |&id: &NodeId| {
-            let node = &self[id];
-            let is_old = node.stamp.is_some_and(|stamp| stamp.release < since);
-            node.is_idle() && (is_old || node.claims.priority() < DEFAULT_PRIORITY)
-        };
-        self.path(leaf).take_while(|id| is_unused(id) && counted.insert(*id)).collect()
     }
 
     /// Makes the unlocked blocks that only this conversation has used the first to be evicted.

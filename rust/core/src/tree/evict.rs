@@ -7,13 +7,16 @@
 //! needs goes first. One that a checkpoint needs goes with its node, or once it is older than every
 //! leaf.
 
+use std::collections::HashSet;
+
 use super::claims::timer;
 use super::idle::Idle;
-use super::{NodeId, PrefixMatch, Tree};
+use super::{Node, NodeId, PrefixMatch, Tree};
 use crate::aux_blocks::AuxId;
+use crate::eviction::Stamp;
 use crate::tier::Memory::{self, Device, Host};
 use crate::tier::Space;
-use crate::{BlockId, Event, Priority};
+use crate::{BlockId, Event, Priority, Unused};
 
 #[derive(Clone, Copy)]
 enum Victim {
@@ -35,6 +38,28 @@ impl Tree {
             let (victim, _) = self.victim(space, memory).expect("enough blocks are evictable");
             self.evict(victim, memory, count);
         }
+    }
+
+    /// Whether the device and the host together have `count` blocks or slots that are free or unused.
+    pub fn has_unused(&self, space: Space, count: usize, unused: Unused) -> bool {
+        let (mut total, mut counted) = (0, HashSet::new());
+        let mut is_enough = |blocks| {
+            total += blocks;
+            total >= count
+        };
+        let is_unused = |node: &Node| {
+            let is_old = |stamp: Stamp| unused.includes(node.claims.priority(), stamp.release);
+            node.is_idle() && node.stamp.is_some_and(is_old)
+        };
+        [Device, Host].into_iter().any(|memory| {
+            let leaves = self.idle.leaves(memory).unused(unused);
+            is_enough(self.pool.free(space, memory))
+                || self.aux_blocks.unused(space, memory, unused).any(&mut is_enough)
+                || leaves.take_while(|_| space == Space::Blocks).any(|leaf| {
+                    (self.path(leaf).take_while(|&id| is_unused(&self[id]) && counted.insert(id)))
+                        .any(|id| is_enough(self[id].blocks.len()))
+                })
+        })
     }
 
     /// Makes room on the host by evicting blocks of at most `priority`. Returns whether that was

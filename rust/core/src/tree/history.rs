@@ -3,23 +3,17 @@
 
 use super::{NodeId, PrefixMatch, Tree, key};
 use crate::Token;
-use crate::eviction::{AccessFeatures, ConversationId, PromptEnd, PromptHistory, Span};
+use crate::eviction::{AccessFeatures, PromptEnd, PromptHistory, Span};
 use crate::fingerprint::{self, Fingerprint};
 use crate::tier::Memory::{Device, Host};
 use crate::tier::Space::Blocks;
 
 impl Tree {
     /// Reports a prompt and its match to the policy.
-    pub fn record_access(
-        &mut self,
-        found: PrefixMatch,
-        tokens: &[Token],
-        conversation: Option<ConversationId>,
-    ) -> AccessFeatures {
+    pub fn record_access(&mut self, found: PrefixMatch, tokens: &[Token]) -> AccessFeatures {
         let known = self.policy.learns().then(|| self.prompt_history(found, tokens));
         let mut access = self.policy.record_access(tokens.len(), &known.unwrap_or_default());
         access.prompt = PromptEnd::of(tokens, self.tokens_per_block);
-        access.conversation = conversation;
         access
     }
 
@@ -35,13 +29,23 @@ impl Tree {
             && let Some(parent) = node.parent
         {
             self.idle.remove(next, node);
-            node.stamp = Some(self.policy.restamp(access, release, node.span(tokens_per_block)));
+            let span = node.span(tokens_per_block);
+            node.stamp = Some(if access.is_prefetch {
+                self.policy.refresh(release, span)
+            } else {
+                self.policy.restamp(access, release, span)
+            });
             self.idle.insert(next, node);
             if node.claims.is_ended {
                 self.edit_claims(next, |claims| claims.is_ended = false);
             }
             next = parent;
         }
+    }
+
+    /// The number of the last release.
+    pub fn releases(&self) -> u64 {
+        self.policy.releases()
     }
 
     /// Whether the block in which a match ends, or the start of that block, has been evicted.

@@ -44,7 +44,7 @@ use crate::retention::Epoch;
 use crate::tier::{Memory, Space};
 use crate::{Config, Priority, Scope, Token};
 use claims::{Timer, timer};
-pub(crate) use conversations::Precedent;
+pub(crate) use conversations::KnownPrefix;
 use idle::Idle;
 pub(crate) use lock::{LockKind, PrefixLock};
 pub(crate) use lookup::{PrefixMatch, common_prefix};

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use kvgrove_core::{
     Cache, Claim, Config, ConversationId, DEFAULT_PRIORITY, Error, Eviction, LayerKind, Media,
-    Prompt, Retention, StepPart, SubscriberId, Token, TokenRange, Window,
+    Prompt, Retention, StepPart, SubscriberId, Token, TokenRange, Unused, Window,
 };
 
 use crate::memory::Memory;
@@ -113,7 +113,8 @@ impl<'a> World<'a> {
         let host = &stats.host;
         let unheld =
             stats.free_blocks + stats.cached_blocks + host.free_blocks + host.cached_blocks;
-        let has_unused = |blocks| self.cache.has_unused(blocks, 0, self.cache.releases() + 1);
+        let has_unused =
+            |blocks| self.cache.has_unused(blocks, 0, Unused { since: u64::MAX, priority: 100 });
         assert!(has_unused(unheld) && !has_unused(unheld + 1));
         for sequence in &self.idle {
             let actual = self.cache.sequence(sequence.id).unwrap();
@@ -183,6 +184,7 @@ impl<'a> World<'a> {
         let mut prompt = Prompt::new(tokens);
         prompt.scope.salt = (salt > 0).then(Vec::new);
         prompt.conversation = ConversationId::new(self.rng.u64(..6).saturating_sub(3));
+        prompt.is_prefetch = self.rng.u8(..8) == 0;
         if self.rng.bool() {
             let mut claim = || {
                 let (priority, duration_s) =
