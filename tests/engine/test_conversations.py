@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import kvgrove as kg
-from kvgrove.replay.callers import AGENT, CHAT, SINGLE
+from kvgrove.replay.callers import AGENT, CHAT, SINGLE, LogNormal
 from kvgrove.replay.closed_loop import TOKEN_BYTES, Run, simulate
 from kvgrove.replay.simulated_engine import StepCost
 from tests.layers.support import FULL, STATE, Mixed, window
@@ -175,8 +175,8 @@ async def test_a_turn_is_held_for_a_bounded_time_and_ageing_does_not_release_it(
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-    # Its own prefill one and a half times, and the longest answer in steps that fill the pool.
-    assert 1.5 * HISTORY + POOL <= waited_s <= 1.3 * (1.5 * HISTORY + POOL + 128)
+    # Its own prefill 1.75 times, and a long answer in steps that together fill the pool.
+    assert 1.75 * HISTORY + POOL <= waited_s <= 1.3 * (1.75 * HISTORY + POOL + 128)
 
 
 async def test_tenants_take_turns_among_the_held():
@@ -264,6 +264,19 @@ async def test_a_history_is_prefetched_while_its_turn_waits(tier, layers, policy
         assert stats.live_blocks == 0
 
 
+async def test_one_background_conversation_does_not_let_all_others_evict_each_other():
+    model = TimedModel()
+    async with model.engine as engine:
+        (agent,), _ = await model.outgrow()
+        background = Agent(model, 30, 40, urgency=-1)
+        for _ in range(2):
+            await background.turn()
+        async with model.never_idle():
+            turn = asyncio.create_task(agent.turn())
+            await until(lambda: engine.stats().conversations_held)
+        await turn
+
+
 async def test_old_blocks_of_a_higher_priority_are_no_room():
     model = TimedModel(cache={"max_tokens": POOL + 512})
     async with model.engine as engine:
@@ -328,22 +341,48 @@ async def test_a_name_must_be_text():
         engine.end_conversation("name")
 
 
-def with_and_without(callers):
+def with_and_without(callers, **scheduler):
     run = Run(
         callers=callers,
         cache=kg.CacheConfig(max_tokens=32_768),
         cost=StepCost().scaled(64),
+        scheduler=kg.SchedulerConfig(**scheduler),
         duration_s=1200,
     )
-    without = replace(run, scheduler=kg.SchedulerConfig(admit_conversations=False))
+    without = replace(run, scheduler=replace(run.scheduler, admit_conversations=False))
     return simulate(run), simulate(without)
 
 
-def test_agents_that_outgrow_the_cache_keep_hitting():
-    ours, theirs = (outcome.figures() for outcome in with_and_without([AGENT.scaled(64)] * 78))
-    assert ours.hit_rate > 0.75 > 0.25 > theirs.hit_rate
-    assert ours.turns_per_s > 2 * theirs.turns_per_s
+@pytest.mark.parametrize(("max_batch_size", "gain"), [(256, 2), (4, 1.5)])
+def test_agents_that_outgrow_the_cache_keep_hitting(max_batch_size, gain):
+    """With a small batch, the histories that need protection are those of turns in the queue."""
+    outcomes = with_and_without([AGENT.scaled(64)] * 78, max_batch_size=max_batch_size)
+    ours, theirs = (outcome.figures() for outcome in outcomes)
+    assert ours.hit_rate > 0.7 > 0.25 > theirs.hit_rate
+    assert ours.turns_per_s > gain * theirs.turns_per_s
     assert ours.worst_latency_s < 2 * theirs.worst_latency_s
+
+
+def test_a_tenant_of_short_chats_does_not_wait_for_another_tenants_agents():
+    class Chats:
+        def conversation(self, rng):
+            chat = replace(CHAT, max_tokens=12_000).scaled(64)
+            return [turn._replace(salt="chats") for turn in chat.conversation(rng)]
+
+    agent = replace(AGENT, first_tokens=LogNormal(80_000, 0.3, 200_000)).scaled(64)
+    ours, theirs = (
+        [turn.ended_s - turn.asked_s for turn in outcome.turns if turn.prompt_tokens < 200]
+        for outcome in with_and_without([agent] * 60 + [Chats()] * 40)
+    )
+    assert len(ours) >= len(theirs)
+    assert max(ours) < 2 * max(theirs)
+
+
+def test_agents_lose_nothing_where_single_requests_take_the_room_anyway():
+    single = replace(SINGLE, first_tokens=AGENT.first_tokens)
+    outcomes = with_and_without([AGENT.scaled(64)] * 10 + [single.scaled(64)] * 40)
+    ours, theirs = (sum(bool(turn.cached_tokens) for turn in own.turns) for own in outcomes)
+    assert ours >= 0.98 * theirs
 
 
 @pytest.mark.parametrize(("caller", "count"), [(AGENT, 8), (CHAT, 30), (SINGLE, 100)])

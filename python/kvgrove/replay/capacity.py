@@ -178,6 +178,8 @@ class Experiment:
             )
         # Overlap delays a new request by a step, and a scaled run's step is many real ones.
         overlap = self.scheduler.overlap if self.scale == 1 else False
+        first_prompts = (conversation.turns[0].prompt_tokens for conversation in self.conversations)
+        first_prompt_s = statistics.fmean(first_prompts) * self.cost.computed_token_s
         return Run(
             callers=[SamplingCaller(self.conversations, self.scale)] * agents,
             cache=CacheConfig(
@@ -192,7 +194,8 @@ class Experiment:
             ),
             layers=layers,
             seed=self.seed,
-            warm_up_s=self.duration_s / 5,
+            # Agents come in its first half, and all their first prompts must have been computed.
+            warm_up_s=max(self.duration_s / 5, 2 * agents * first_prompt_s),
             duration_s=self.duration_s,
         )
 

@@ -8,14 +8,16 @@ Every time here is a number of tokens multiplied by the measured time to compute
 
 import math
 from bisect import bisect_left
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable
 from itertools import islice
 from operator import attrgetter
+from statistics import fmean
 from typing import NamedTuple
 
 from kvgrove.config import SchedulerConfig
 from kvgrove.request import Request
+from kvgrove.scheduler.held_turns import HeldTurn, HeldTurns
 from kvgrove.scheduler.kv import KVManager, PrefixHit
 
 _MAX_EVICTED_SHARE = 0.3
@@ -24,23 +26,16 @@ _MAX_EVICTED_SHARE = 0.3
 _GRACE_FACTOR = 2.0
 """The grace period is so many times the time to compute a history and those that are running."""
 
-_HOLD_FACTOR = 1.5
-"""The longest hold has so many times the time to compute all held histories."""
+_HOLD_FACTOR = 1.75
+"""The longest hold has so many times the time to compute the histories that are held before it."""
+
+_LONG_ANSWER_QUANTILE = 0.99
 
 _MAX_ENDS = 16_384
 """The ends of turns that are remembered. A grace period reaches no further back."""
 
 _RECENT_ENDS = 256
 """The latest of those, which stand for the traffic's answers and urgencies."""
-
-
-class _HeldTurn(NamedTuple):
-    since_s: float
-    due_s: float
-
-    tokens: int
-    blocks: int
-    """What it must find room for, beside a prefix that running requests hold."""
 
 
 class _TurnEnd(NamedTuple):
@@ -66,62 +61,6 @@ class PrefillTimer:
         self._products = kept * self._products + tokens * max(0.0, step_s)
         self._squares = kept * self._squares + tokens * tokens
         self.token_s = self._products / self._squares
-
-
-class HeldTurns:
-    """The held turns in their order: by urgency, then tenants in turn, then by response ratio.
-
-    That ratio is a turn's wait over its size, so a short chat does not wait as long as a history
-    that is a hundred times its length. A turn that has become `first` stays so until it leaves.
-    """
-
-    def __init__(self) -> None:
-        self.turns: dict[Request, _HeldTurn] = {}
-        self.tokens = 0
-        self._queues: OrderedDict[tuple[int, Hashable], dict[Request, None]] = OrderedDict()
-        self._first: Request | None = None
-        self._most_due: Request | None = None
-
-    def add(self, request: Request, turn: _HeldTurn) -> None:
-        self.turns[request] = turn
-        self.tokens += turn.tokens
-        self._queues.setdefault((request.urgency, request.tenant), {})[request] = None
-        if self._first and request.urgency > self._first.urgency:
-            self._first = None
-        if self._most_due and turn.due_s < self.turns[self._most_due].due_s:
-            self._most_due = request
-
-    def remove(self, request: Request, uses_turn: bool) -> None:
-        self.tokens -= self.turns.pop(request).tokens
-        key = request.urgency, request.tenant
-        del self._queues[key][request]
-        if not self._queues[key]:
-            del self._queues[key]
-        elif uses_turn:
-            self._queues.move_to_end(key)
-        if uses_turn or request is self._first:
-            self._first = None
-        if request is self._most_due:
-            self._most_due = None
-
-    def first(self, now_s: float) -> Request:
-        def response_ratio(request: Request) -> float:
-            turn = self.turns[request]
-            return (now_s - turn.since_s) / turn.tokens
-
-        if self._first is None:
-            queue = self._queues[max(self._queues, key=lambda key: key[0])]
-            self._first = max(queue, key=response_ratio)
-        return self._first
-
-    def overdue(self, now_s: float) -> Request | None:
-        """If a turn is overdue, return it, or first another tenant's whose turn comes before."""
-        if self._most_due is None:
-            self._most_due = min(self.turns, key=lambda request: self.turns[request].due_s)
-        if now_s < self.turns[late := self._most_due].due_s:
-            return None
-        first = self.first(now_s)
-        return first if first.urgency == late.urgency and first.tenant != late.tenant else late
 
 
 class ConversationPolicy:
@@ -168,24 +107,26 @@ class ConversationPolicy:
         if not _is_cold(hit.evicted_tokens, tokens):
             return False
         now_s = self._clock()
-        turn = _HeldTurn(now_s, now_s + self._max_hold_s(tokens), tokens, blocks)
+        turn = HeldTurn(now_s, now_s + self._max_hold_s(request, tokens), tokens, blocks)
         is_first = not self.held or request.urgency > self._held.first(now_s).urgency
-        if is_first and self._has_room(request, turn, running, now_s):
+        if is_first and self._may_start(request, turn, running, request.level_since_s):
             return False
         self._held.add(request, turn)
         return True
 
-    def next_to_unhold(self, running: list[Request], is_idle: bool) -> Request | None:
-        """Return a held turn that should go back to the queue now. At least one must be held."""
+    def next_to_unhold(self, running: list[Request], waiting: Request | None) -> Request | None:
+        """Return a held turn that should go back to the queue, whose first request is `waiting`."""
         now_s = self._clock()
         if late := self._held.overdue(now_s):
             return late
         first = self._held.first(now_s)
-        may_start = is_idle or self._has_room(first, self._held.turns[first], running, now_s)
-        return first if may_start else None
+        if not (running or waiting):
+            return first
+        as_of_s = waiting.level_since_s if waiting else now_s
+        return first if self._may_start(first, self._held.turns[first], running, as_of_s) else None
 
     def unhold(self, request: Request) -> None:
-        self._held.remove(request, uses_turn=True)
+        self._held.remove(request, is_served=True)
         self._unheld.add(request)
 
     def is_warm_with(self, request: Request, evicted_tokens: int) -> bool:
@@ -200,7 +141,7 @@ class ConversationPolicy:
         """Forget a request that holds no blocks any more, and may never have been added."""
         self._unheld.discard(request)
         if request in self.held:
-            self._held.remove(request, uses_turn=False)
+            self._held.remove(request, is_served=False)
         if self._is_on and request.is_continuation and request.num_starts:
             answer_tokens, release = request.num_output_tokens, self._kv.last_release()
             self._ends.append(_TurnEnd(self._clock(), release, answer_tokens, request.urgency))
@@ -217,14 +158,15 @@ class ConversationPolicy:
         self._kv.end_conversation(conversation_id)
         self._last_turns.update(self._open_turns.get(conversation_id, ()))
 
-    def _has_room(
-        self, request: Request, turn: _HeldTurn, running: list[Request], now_s: float
+    def _may_start(
+        self, request: Request, turn: HeldTurn, running: list[Request], as_of_s: float
     ) -> bool:
-        """Return whether a turn fits without the blocks of any pause that is within its grace.
+        """Return whether a turn can start without evicting a history that is within its grace.
 
         Replacing a paused history gains its room for the rest of its pause, which is guessed to be
         as long again. But the prefill delays all running requests, whose room is wasted meanwhile.
-        So the more are running, the longer a pause must have lasted.
+        So the more are running, the longer a pause must have lasted. Pauses are measured `as_of_s`
+        the arrival of the first in the queue, since those behind it have returned already.
         """
         # The room that an earlier turn has been given still looks unused, until that turn starts.
         if any(other.urgency >= request.urgency for other in self._unheld):
@@ -232,28 +174,33 @@ class ConversationPolicy:
         live_blocks, pending_blocks = self._kv.running_blocks(running)
         delayed_turns = 1 + (live_blocks + pending_blocks) / turn.blocks
         grace_s = _GRACE_FACTOR * delayed_turns * turn.tokens * self.timer.token_s
-        index = bisect_left(self._ends, now_s - grace_s, key=attrgetter("time_s"))
-        if index == len(self._ends):
+        index = bisect_left(self._ends, as_of_s - grace_s, key=attrgetter("time_s"))
+        if index == len(self._ends) or _is_mostly_first_turns(running, turn.tokens):
             return True
-        recent = islice(reversed(self._ends), min(len(self._ends) - index, _RECENT_ENDS))
-        urgencies = {end.urgency for end in recent}
-        urgencies.update(other.urgency for other in running if other.is_continuation)
-        if min(urgencies) < request.urgency:
+        recent = list(islice(reversed(self._ends), min(len(self._ends) - index, _RECENT_ENDS)))
+        if 2 * sum(end.urgency < request.urgency for end in recent) > len(recent):
             return True
         return self._kv.has_unused(request, turn.blocks + pending_blocks, self._ends[index].release)
 
-    def _max_hold_s(self, tokens: int) -> float:
+    def _max_hold_s(self, request: Request, tokens: int) -> float:
         """Return a bound that keeps the worst latency within about twice that without holding.
 
-        In a plain queue, a turn would wait for the prefills of all that are held here. Then each
-        token of the longest answer would take a step. A full batch replaces one mean answer's share
+        In a plain queue, a turn would wait for the prefills of those that are held before it. Then
+        each token of a long answer would take a step. A full batch replaces one mean answer's share
         of the pool in each step, so that is how many prefill tokens the step would have.
         """
-        answers = [end.answer_tokens for end in islice(reversed(self._ends), _RECENT_ENDS)]
-        mean_answer = max(1, sum(answers)) / max(1, len(answers))
-        step_tokens = min(self._max_step_tokens, self._kv.device_tokens / mean_answer)
-        queue_tokens = _HOLD_FACTOR * (self._held.tokens + tokens)
-        return (queue_tokens + max(answers, default=0) * step_tokens) * self.timer.token_s
+        ends = islice(reversed(self._ends), _RECENT_ENDS)
+        answers = sorted(max(1, end.answer_tokens) for end in ends) or [1]
+        step_tokens = min(self._max_step_tokens, self._kv.device_tokens / fmean(answers))
+        long_answer = answers[int(_LONG_ANSWER_QUANTILE * (len(answers) - 1))]
+        queue_tokens = _HOLD_FACTOR * (self._held.tokens_ahead(request) + tokens)
+        return (queue_tokens + long_answer * step_tokens) * self.timer.token_s
+
+
+def _is_mostly_first_turns(running: list[Request], tokens: int) -> bool:
+    """Return whether first turns, which are never held, would take the room of a held turn."""
+    first_turn_tokens = sum(other.prompt_len for other in running if not other.is_continuation)
+    return first_turn_tokens > sum(other.prompt_len for other in running) / 2 + tokens
 
 
 def _is_cold(evicted_tokens: int, tokens: int) -> bool:

@@ -251,10 +251,9 @@ class Scheduler:
 
     def _first_waiting(self) -> Request | None:
         """Put back the held turns whose time has come, and return the first of the queue."""
-        while self.conversations.held:
-            is_idle = not (self.running or self._waiting.peek())
-            if not (request := self.conversations.next_to_unhold(self.running, is_idle)):
-                break
+        while self.conversations.held and (
+            request := self.conversations.next_to_unhold(self.running, self._waiting.peek())
+        ):
             self._unhold(request)
         return self._waiting.peek()
 
@@ -448,8 +447,9 @@ class Scheduler:
                 request = seq.request
                 self._blocked_since_s.pop(request, None)
                 if request.precomputed_tokens:
-                    hit_tokens = seq.sequence.cached_tokens + external
-                    self.num_recomputed_tokens += max(0, request.precomputed_tokens - hit_tokens)
+                    lost = request.precomputed_tokens - seq.sequence.cached_tokens - external
+                    if lost >= self._kv.tokens_per_block:  # Less is only a block's boundary.
+                        self.num_recomputed_tokens += lost
                     request.precomputed_tokens = 0
                 if request.queued_s is None:
                     request.queued_s = self._clock() - request.arrival_s
