@@ -160,16 +160,13 @@ async def test_a_turn_is_held_for_a_bounded_time_and_ageing_does_not_release_it(
     async with model.engine as engine:
         (evicted,), cached = await model.outgrow()
         await Agent(model, 57, 250).turn()
-        prompts = [agent.history for agent in cached]
 
-        async def keep_returning(agent, prompt):
+        async def keep_returning(agent):
             while True:
                 await agent.turn(1)
-                if len(agent.history) > len(prompt) + 20:
-                    agent.history = prompt
                 await engine.generate([58], greedy(8), urgency=3)
 
-        tasks = list(map(asyncio.create_task, map(keep_returning, cached, prompts)))
+        tasks = [asyncio.create_task(keep_returning(agent)) for agent in cached]
         async with model.busy(), asyncio.timeout(60):
             waited_s = (await evicted.turn()).queued_s
         for task in tasks:

@@ -65,6 +65,7 @@ impl CacheHandle {
     }
 
     #[pyo3(signature = (tokens, scope, max_reuse, claims, partial_reuse = true, is_counted = true, conversation = 0))]
+    #[expect(clippy::too_many_arguments, reason = "one for each field of `Prompt`")]
     fn open(
         &self,
         tokens: &Bound<'_, PyAny>,
