@@ -172,8 +172,8 @@ async def test_a_turn_is_held_for_a_bounded_time_and_ageing_does_not_release_it(
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-    # Its own prefill 1.75 times, and a long answer in steps that together fill the pool.
-    assert 1.75 * HISTORY + POOL <= waited_s <= 1.3 * (1.75 * HISTORY + POOL + 128)
+    # The estimate is its own prefill, and a long answer in steps that together fill the pool.
+    assert 1.4 <= waited_s / (HISTORY + POOL + 128) <= 2
 
 
 async def test_tenants_take_turns_among_the_held():

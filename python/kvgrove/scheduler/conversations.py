@@ -26,8 +26,8 @@ _MAX_EVICTED_SHARE = 0.3
 _GRACE_FACTOR = 2.0
 """The grace period is so many times the time to compute a history and those that are running."""
 
-_HOLD_FACTOR = 1.75
-"""The longest hold has so many times the time to compute the histories that are held before it."""
+_HOLD_FACTOR = 1.4
+"""The longest hold is so many times the estimated worst latency of a plain queue."""
 
 _LONG_ANSWER_QUANTILE = 0.99
 
@@ -193,8 +193,8 @@ class ConversationPolicy:
         answers = sorted(max(1, end.answer_tokens) for end in ends) or [1]
         step_tokens = min(self._max_step_tokens, self._kv.device_tokens / fmean(answers))
         long_answer = answers[int(_LONG_ANSWER_QUANTILE * (len(answers) - 1))]
-        queue_tokens = _HOLD_FACTOR * (self._held.tokens_ahead(request) + tokens)
-        return (queue_tokens + long_answer * step_tokens) * self.timer.token_s
+        waited_tokens = self._held.tokens_ahead(request) + tokens + long_answer * step_tokens
+        return _HOLD_FACTOR * waited_tokens * self.timer.token_s
 
 
 def _is_mostly_first_turns(running: list[Request], tokens: int) -> bool:
