@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from kvgrove.layers import Attention, Latent, Recurrent
-from kvgrove.models.loader import load, read_footprint
+from kvgrove.models.footprint import read_footprint
+from kvgrove.models.loader import load
 from tests.tiny import CONTEXT, WINDOW, tiny_model
 
 FULL, SLIDING = Attention(2, 16), Attention(2, 16, window=WINDOW)

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from kvgrove.errors import ModelLoadError, UnsupportedModelError
-from kvgrove.models.loader import read_footprint
+from kvgrove.models.footprint import read_footprint
 
 SMALL = {"num_hidden_layers": 2}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [1.0] * 48}

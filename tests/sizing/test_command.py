@@ -10,7 +10,7 @@ import transformers
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cli.main import main
 from kvgrove.config import CacheConfig
-from kvgrove.models.loader import read_footprint
+from kvgrove.models.footprint import read_footprint
 
 # In bfloat16, a layer takes 128 bytes a token.
 SHAPE = {

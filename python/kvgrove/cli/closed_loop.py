@@ -14,7 +14,7 @@ from kvgrove.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from kvgrove.cli.capacity_report import CapacityReport
-    from kvgrove.models.loader import Footprint
+    from kvgrove.models.footprint import Footprint
     from kvgrove.replay.capacity import Curve, Experiment, Target, Variant
     from kvgrove.replay.closed_loop import GeneratedCaller, StepCost
     from kvgrove.replay.conversations import Conversation

@@ -15,7 +15,7 @@ from kvgrove.config import CacheConfig
 from kvgrove.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from kvgrove.models.loader import Footprint
+    from kvgrove.models.footprint import Footprint
     from kvgrove.sizing import Costs, Group
 
 _SLOTS_PER_SEQUENCE = 2
@@ -209,7 +209,7 @@ def load_footprint(model: str, dtype: str | None) -> "Footprint":
     with terminal.progress(f"Reading the config of {model}"):
         from transformers.utils import logging
 
-        from kvgrove.models.loader import read_footprint
+        from kvgrove.models.footprint import read_footprint
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()

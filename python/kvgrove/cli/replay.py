@@ -29,7 +29,7 @@ from kvgrove.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from kvgrove.models.loader import Footprint
+    from kvgrove.models.footprint import Footprint
     from kvgrove.replay.workload import Workload
 
 POLICIES = get_args(CacheConfig.__annotations__["eviction"])

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -25,10 +25,10 @@ from kvgrove.errors import (
     UnsupportedModelError,
 )
 from kvgrove.kernels.backend import DTYPES
-from kvgrove.layers import Layer, Recurrent, token_elements
 from kvgrove.models.hf import TransformersModel, redirect
-from kvgrove.models.identity import ModelDigest, checkpoint_id, is_plain
+from kvgrove.models.identity import ModelDigest, checkpoint_id
 from kvgrove.models.probe import probe, refuse_by_config
+from kvgrove.models.quantization import prepare_config, refuse_lost_scales, refuse_quantized
 from kvgrove.models.self_check import check_against_stock
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.models.weights import SharedWeights, main_dtype, replicate, shallow_copy
@@ -38,13 +38,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-
-_DEQUANTIZED_METHODS = ("fp8", "mxfp4")
-"""transformers applies the scales of these as it loads, with no other package."""
-
-_SCALE = re.compile(
-    r"[._](weight_scale\w*|scale_(inv|weight)|scales?|qzeros|zero_point|absmax|SCB)$"
-)
 
 
 def load(
@@ -81,9 +74,9 @@ def load(
         name = source.name_or_path or type(source).__name__
         if any(weight.is_meta for weight in source.parameters()):
             raise ModelLoadError(f"cannot load {name}: it has weights on the meta device")
-        with _checking(name):
+        with checking(name):
             refuse_by_config(source.config)
-            _refuse_quantized(source)
+            refuse_quantized(source)
         device = choose_device(source.device if device is None else device)
         dtype = choose_dtype(main_dtype(source) if dtype is None else dtype, device)
         text = load_tokenizer(tokenizer)
@@ -105,7 +98,7 @@ def load(
             f"a model must be a name, a folder or a transformers model, not {type(source).__name__}"
         )
 
-    with _checking(name):
+    with checking(name):
         if not module.can_generate():
             raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
         is_users = module is source
@@ -145,43 +138,12 @@ class _RefuseReads(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _quantization(config: "PreTrainedConfig") -> tuple[Any, str | None]:
-    """Return a config's quantization settings and their method, wherever transformers looks."""
-    for holder in config, config.get_text_config(decoder=True):
-        if settings := getattr(holder, "quantization_config", None):
-            entries = settings if isinstance(settings, dict) else settings.to_dict()
-            is_bitsandbytes = entries.get("load_in_8bit") or entries.get("load_in_4bit")
-            method = "bitsandbytes" if is_bitsandbytes else entries.get("quant_method", "unnamed")
-            return settings, str(getattr(method, "value", method))
-    return None, None
-
-
-def _quantized_error(method: str) -> UnsupportedModelError:
-    return UnsupportedModelError(f"it is quantized with {method}: dequantize it first")
-
-
-def _refuse_quantized(module: "PreTrainedModel") -> None:
-    """Refuse quantized layers, since a copy or a cast can lose their scales."""
-    if method := _quantization(module.config)[1]:
-        raise _quantized_error(method)
-    for part in module.modules():
-        weights = list(part.parameters(recurse=False))
-        floats = [buffer for buffer in part.buffers(recurse=False) if buffer.is_floating_point()]
-        for tensor in weights + floats:
-            if tensor.itemsize == 1:
-                package = type(part).__module__.partition(".")[0]
-                raise _quantized_error(f"{type(part).__name__} of {package}, in {tensor.dtype}")
-            if not is_plain(tensor):
-                kind = f"{type(tensor).__module__}.{type(tensor).__name__}"
-                raise UnsupportedModelError(f"its weights are not plain, dense tensors ({kind})")
-
-
 def locate(source: "str | os.PathLike[str]") -> str:
     """Return a hub name or an existing folder. What can only be a path is never sent to the hub."""
     name = os.fspath(source)
     if not name:
         raise ModelLoadError("cannot load '': the name is empty")
-    with _reading(name):
+    with reading(name):
         path = Path(name).expanduser()
         if path.is_dir():
             return str(path)
@@ -195,13 +157,13 @@ def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
     is_folder = Path(name).is_dir()
-    with _reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
+    with reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
         if is_folder and not Path(name, "config.json").is_file():
             raise FileNotFoundError("the folder has no config.json")
         config: PreTrainedConfig = AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=False
         )
-    with _checking(name):
+    with checking(name):
         refuse_by_config(config)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
@@ -215,17 +177,13 @@ def _read_module(
     from transformers import AutoModelForCausalLM
 
     config = read_config(name, revision)
-    settings, method = _quantization(config)
-    if method:
-        with _checking(name):
-            if method not in _DEQUANTIZED_METHODS:
-                raise _quantized_error(method)
-        settings["dequantize"] = True
+    with checking(name):
+        method = prepare_config(config)
     # transformers takes a damaged file for a missing one, and so loses the EOS tokens in it.
-    with _reading(f"the generation_config.json of {name}"):
+    with reading(f"the generation_config.json of {name}"):
         if file := _find_file(name, revision, "generation_config.json"):
             json.loads(file.read_bytes())
-    with _reading(name):
+    with reading(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision,
@@ -245,38 +203,19 @@ def _read_module(
             raise ValueError(
                 f"{weight} has shape {list(found)}, but the config needs {list(wanted)}"
             )
-    with _checking(name):
-        _refuse_quantized(module)
-        dropped = set(report["unexpected_keys"])
-        for key in sorted(filter(_SCALE.search, dropped)):
-            if f"{key.rpartition('.')[0]}.weight" not in dropped:
-                raise _quantized_error(
-                    f"{method or 'an unnamed method'}, whose {key} is not applied"
-                )
-        if not method:
-            _refuse_narrow_weights(name, revision, dropped)
+    with checking(name):
+        refuse_quantized(module)
+        file = _find_file(name, revision, "config.json")
+        folder = file.parent if file else Path(name)
+        refuse_lost_scales(folder, method, set(report["unexpected_keys"]))
         # transformers maps the files. Replacing one tensor at a time keeps the peak at one copy.
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.to(device, copy=True)
     return cast("PreTrainedModel", module)
 
 
-def _refuse_narrow_weights(name: str, revision: str | None, dropped: set[str]) -> None:
-    """transformers casts 8-bit weights in silence, and drops scales whatever they are called."""
-    from safetensors import safe_open
-
-    config = _find_file(name, revision, "config.json")
-    folder = config.parent if config else Path(name)
-    for path in (*folder.glob("model.safetensors"), *folder.glob("model-*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for key in sorted(set(file.keys()) - dropped):
-                dtype = file.get_slice(key).get_dtype()
-                if key.endswith(".weight") and dtype.startswith(("F8", "I8", "U8")):
-                    raise _quantized_error(f"an unnamed method, whose {key} is in {dtype}")
-
-
 def _has_tokenizer(name: str, revision: str | None) -> bool:
-    with _reading(name):
+    with reading(name):
         return any(_find_file(name, revision, file) for file in _TOKENIZER_FILES)
 
 
@@ -307,7 +246,7 @@ def load_tokenizer(source: object, revision: str | None = None) -> Tokenizer | N
             f"tokenizer must be a name, a folder or a transformers tokenizer, not {found}"
         )
     name = locate(source)
-    with _reading(f"the tokenizer of {name}"):
+    with reading(f"the tokenizer of {name}"):
         loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         # Without its files, transformers builds a tokenizer that knows only special tokens.
         if not loaded.get_vocab().keys() - loaded.get_added_vocab().keys():
@@ -326,7 +265,7 @@ def read_chat_template(source: object) -> str | None:
         found = type(source).__name__
         raise ArgumentTypeError(f"chat_template must be a template or its file, not {found}")
     if not (isinstance(source, str) and re.search("{[{%]", source)):
-        with _reading(f"the chat template {os.fspath(source)!r}"):
+        with reading(f"the chat template {os.fspath(source)!r}"):
             source = Path(source).expanduser().read_text(encoding="utf-8")
             if not source.strip():
                 raise ValueError("the file is empty")
@@ -338,7 +277,7 @@ def read_chat_template(source: object) -> str | None:
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     """Report any failure to find or parse files, which have no common type, in one line."""
     try:
         yield
@@ -347,7 +286,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _checking(name: str) -> Iterator[None]:
+def checking(name: str) -> Iterator[None]:
     """Name the model in a refusal, and take a failure of its code as one."""
     try:
         yield
@@ -401,65 +340,3 @@ def _has_native_bfloat16(device: torch.device) -> bool:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # noqa: SLF001
     # On x86, oneDNN also claims support where it only emulates the type.
     return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
-
-
-class Footprint(NamedTuple):
-    token_bytes: int
-    """One token, in all attention and latent layers."""
-
-    dtype: str
-    layers: tuple[Layer, ...]
-    max_context: int | None
-
-
-def read_footprint(source: str, dtype: str | None = None) -> Footprint:
-    """Return what a model keeps in the cache, from the config of a name or a folder alone.
-
-    The model is built on the meta device, where its weights have shapes and no bytes, and is then
-    probed like one that was loaded. `dtype` defaults to the model's own, or else to bfloat16.
-    """
-    from transformers import AutoModelForCausalLM
-
-    name = locate(source)
-    config = read_config(name)
-    own = config.dtype if config.dtype in DTYPES else torch.bfloat16
-    dtype = dtype or str(own).removeprefix("torch.")
-
-    with _checking(name):
-        with torch.device("meta"):
-            # Experts run on the meta device only in bfloat16.
-            module = AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16, attn_implementation="eager", trust_remote_code=False
-            )
-        redirect(module)
-        with _MetaConditionsAreFalse():
-            found = probe(module.eval())
-    wanted: torch.dtype = getattr(torch, dtype)
-    layers = tuple(_in_dtype(layer, wanted) for layer in found.layers)
-    elements = sum(token_elements(layer) for layer in layers if not isinstance(layer, Recurrent))
-    max_context = found.limit.positions if found.limit else None
-    return Footprint(elements * wanted.itemsize, dtype, layers, max_context)
-
-
-def _in_dtype(layer: Layer, dtype: torch.dtype) -> Layer:
-    """Give `dtype` to the states that were probed in bfloat16. Those in float32 stay so."""
-    if not isinstance(layer, Recurrent):
-        return layer
-    return Recurrent(
-        layer.shapes, [dtype if own == torch.bfloat16 else own for own in layer.dtypes]
-    )
-
-
-class _MetaConditionsAreFalse(torch.overrides.TorchFunctionMode):
-    """Take a condition on values, which meta tensors lack, as false.
-
-    Masks ask whether the row holds one sequence, and rotations whether it is long. Neither answer
-    changes a shape.
-    """
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.Tensor.__bool__ and args[0].is_meta:
-            return False
-        return func(*args, **(kwargs or {}))
