@@ -41,15 +41,17 @@ impl CacheHandle {
     fn new(
         fields: ConfigFields,
         capacity: [usize; 4],
-        groups: Vec<(Option<usize>, usize)>,
+        groups: Vec<(Option<usize>, usize, bool)>,
         store_min_priority: Option<u8>,
         identity: Vec<u8>,
         clock: Py<PyWeakrefReference>,
     ) -> PyResult<Self> {
         let mut config = Config::new(0, fields.tokens_per_block);
         [config.blocks, config.state_slots, config.host_blocks, config.host_state_slots] = capacity;
-        let kind = |(size, sink_tokens): (Option<_>, _)| {
-            size.map_or(LayerKind::Full, |size| LayerKind::Window(Window { size, sink_tokens }))
+        let kind = |(size, sink_tokens, is_chunked): (Option<_>, _, _)| {
+            size.map_or(LayerKind::Full, |size| {
+                LayerKind::Window(Window { size, sink_tokens, is_chunked })
+            })
         };
         config.groups = groups.into_iter().map(kind).collect();
         (config.reuse, config.partial_reuse) = (fields.reuse, fields.partial_reuse);

@@ -62,7 +62,7 @@ impl CpuPool {
         layers: Vec<LayerArguments>,
         dtype: &str,
         tokens_per_block: usize,
-        window: Option<(usize, usize)>,
+        window: Option<(usize, usize, bool)>,
         isa: &str,
     ) -> PyResult<Self> {
         let dtype = match dtype {
@@ -73,8 +73,11 @@ impl CpuPool {
         };
         let isa = isa_named(isa)?;
         let (first, ..) = layers.first().ok_or_else(|| invalid("a pool needs a layer"))?;
-        let window =
-            window.map_or(Window::UNBOUNDED, |(size, sink_tokens)| Window { size, sink_tokens });
+        let window = window.map_or(Window::UNBOUNDED, |(size, sink_tokens, is_chunked)| Window {
+            size,
+            sink_tokens,
+            is_chunked,
+        });
         let mut pool =
             Pool::new(dtype, first.shape()[0], tokens_per_block, window).map_err(refused)?;
         let mut pages = Vec::new();

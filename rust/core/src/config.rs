@@ -71,6 +71,10 @@ impl Config {
             .any(|kind| matches!(kind, LayerKind::Window(Window { size: 0, .. })))
         {
             "a window holds at least 1 position, not 0".to_owned()
+        } else if self.groups.iter().any(|kind| {
+            matches!(kind, LayerKind::Window(Window { sink_tokens: 1.., is_chunked: true, .. }))
+        }) {
+            "chunked attention has no sink tokens".to_owned()
         } else if self.state_slots == 1 || self.state_slots.max(self.host_state_slots) > MAX_BLOCKS
         {
             format!("a cache has 2 to {MAX_BLOCKS} state slots or none, not {}", self.state_slots)

@@ -13,17 +13,30 @@ use crate::Config;
 pub enum LayerKind {
     /// Each position attends to every earlier one.
     Full,
-    /// Each position attends to a sliding window, and to the sink tokens.
+    /// Each position attends to a sliding window or its own chunk, and to the sink tokens.
     Window(Window),
 }
 
-/// A sliding window with attention sinks.
+/// A sliding window with attention sinks, or the chunks of chunked attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     /// The number of positions that a query sees, including its own. It is at least 1.
     pub size: usize,
     /// The number of leading positions that every query sees as well.
     pub sink_tokens: usize,
+    /// Whether the window begins at the last multiple of `size`, instead of sliding.
+    pub is_chunked: bool,
+}
+
+impl Window {
+    /// The first position in the window of `position`. It never falls as `position` rises.
+    pub fn start(self, position: usize) -> usize {
+        if self.is_chunked {
+            position - position % self.size
+        } else {
+            (position + 1).saturating_sub(self.size)
+        }
+    }
 }
 
 /// The groups that have the same window. They lock and release their blocks together.
@@ -38,7 +51,7 @@ impl WindowKind {
     /// The blocks, by their index in the sequence, that `position` and all later ones never read.
     pub fn gap(&self, position: usize) -> Range<usize> {
         let sinks = self.window.sink_tokens.div_ceil(self.tokens_per_block);
-        let start = (position + 1).saturating_sub(self.window.size) / self.tokens_per_block;
+        let start = self.window.start(position) / self.tokens_per_block;
         sinks..start.max(sinks)
     }
 
@@ -49,8 +62,17 @@ impl WindowKind {
     }
 
     /// The number of blocks that `position` reads, including its own block.
+    ///
+    /// That number falls at each new chunk. So that no earlier position needs more, chunked
+    /// attention counts the most blocks that any chunk lies in.
     pub fn span(&self, position: usize) -> usize {
-        position / self.tokens_per_block + 1 - self.gap(position).len()
+        let (Window { size, is_chunked, .. }, block) = (self.window, self.tokens_per_block);
+        let blocks = position / block + 1;
+        if !is_chunked {
+            return blocks - self.gap(position).len();
+        }
+        let alignment = block.min(1 << size.trailing_zeros());
+        blocks.min((block - alignment + size).div_ceil(block))
     }
 }
 

@@ -191,7 +191,7 @@ impl<'a> AttentionMetadata<'a> {
                 draft.mask(index, |depth| match kind {
                     LayerKind::Full => true,
                     LayerKind::Window(window) => {
-                        draft.depth(index) - depth < window.size
+                        known + depth >= window.start(known + draft.depth(index))
                             || known + depth < window.sink_tokens
                     }
                 })

@@ -8,7 +8,7 @@ use crate::error::{Result, index, require};
 use crate::threads;
 use crate::window::Window;
 
-const MAX_HEAD_DIM: usize = 256;
+const MAX_HEAD_DIM: usize = 512;
 pub(crate) const MAX_LATENT_DIM: usize = 1024;
 const MAX_TOKENS_PER_BLOCK: usize = 1024;
 /// A copy below this size is over before other threads could help.

@@ -9,17 +9,24 @@ pub struct Window {
     pub size: usize,
     /// The number of leading positions that never leave the window.
     pub sink_tokens: usize,
+    /// Whether the window begins at the last multiple of `size`, instead of sliding.
+    pub is_chunked: bool,
 }
 
 impl Window {
     /// Full causal attention.
-    pub const UNBOUNDED: Self = Self { size: usize::MAX, sink_tokens: 0 };
+    pub const UNBOUNDED: Self = Self { size: usize::MAX, sink_tokens: 0, is_chunked: false };
 
     /// The earlier positions that the query at `position` does not see. Later queries see none of
     /// them either.
     #[inline(always)]
     pub(crate) fn hidden(self, position: usize) -> Range<usize> {
-        self.sink_tokens..(position + 1).saturating_sub(self.size).max(self.sink_tokens)
+        let start = if self.is_chunked {
+            position - position % self.size
+        } else {
+            (position + 1).saturating_sub(self.size)
+        };
+        self.sink_tokens..start.max(self.sink_tokens)
     }
 }
 

@@ -62,16 +62,19 @@ fn reference(
 
 fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
     let rng = &mut Rng::with_seed(seed);
-    let mut dim = || [rng.usize(1..=256), rng.usize(1..=70), 64][rng.usize(..3)];
+    let mut dim = || [rng.usize(1..=512), rng.usize(1..=70), 64][rng.usize(..3)];
     let (key_dim, value_dim) = (dim(), dim());
     let (heads, group, tokens_per_block) =
         (rng.usize(1..=3), rng.usize(1..=7), 1 << rng.usize(..7));
     let (is_latent, fp8_scales) = (seed % 4 == 3, seed.is_multiple_of(3).then_some([0.01, 0.3]));
-    let (heads, key_dim) =
-        if is_latent { (1, value_dim + 3 * (key_dim - 1)) } else { (heads, key_dim) };
+    let (heads, key_dim) = if is_latent { (1, value_dim + key_dim - 1) } else { (heads, key_dim) };
     let format = LayerFormat { heads, key_dim, value_dim, is_latent, fp8_scales };
     let sink_tokens = [0, rng.usize(..6), rng.usize(..150)][rng.usize(..3)];
     let size = [usize::MAX, rng.usize(1..20), rng.usize(1..200)][rng.usize(..3)];
+    let is_chunked = seed % 5 < 2;
+    let sees = |position: usize, seen: usize| {
+        if is_chunked { position / size == seen / size } else { position - seen < size }
+    };
     let sinks = draw::<f32>(rng, Dtype::Float32, heads * group);
     let scoring = Scoring {
         scale: 3.0 / (key_dim as f32).sqrt(),
@@ -109,7 +112,9 @@ fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
     // Set bits are NaN in every type.
     let mut pages = vec![u32::MAX; (count * stride_bytes).div_ceil(4)];
     let blocks = Blocks { start: pages.as_mut_ptr().cast(), count, width_bytes, stride_bytes };
-    let mut pool = Pool::new(dtype, count, tokens_per_block, Window { size, sink_tokens }).unwrap();
+    let mut pool =
+        Pool::new(dtype, count, tokens_per_block, Window { size, sink_tokens, is_chunked })
+            .unwrap();
     // SAFETY: `pages` outlives the pool, and is not used otherwise.
     unsafe { pool.add_layer(format, blocks) }.unwrap();
     let pool = Arc::new(pool);
@@ -156,7 +161,7 @@ fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
             (len - queries..len).flat_map(|p| (0..heads * group).map(move |h| (p, h)))
         {
             let history: Vec<_> = (0..=position)
-                .filter(|&seen| position - seen < size || seen < sink_tokens)
+                .filter(|&seen| sees(position, seen) || seen < sink_tokens)
                 .map(|seen| last_written[slot(row, seen)] * heads + head / group)
                 .map(|i| {
                     (&keys[i * key_dim..][..key_dim], &values[i * value_stride..][..value_dim])

@@ -51,9 +51,9 @@ impl<'a> World<'a> {
             let size = rng.usize(1..=3 * tokens_per_block);
             let sink_tokens =
                 rng.usize(..4 * tokens_per_block).saturating_sub(2 * tokens_per_block);
-            config
-                .groups
-                .extend(vec![LayerKind::Window(Window { size, sink_tokens }); rng.usize(1..=2)]);
+            let window =
+                Window { size, sink_tokens, is_chunked: sink_tokens == 0 && size % 3 != 0 };
+            config.groups.extend(vec![LayerKind::Window(window); rng.usize(1..=2)]);
         }
         if rng.u8(..3) == 0 {
             (config.state_slots, config.host_state_slots) = (rng.usize(2..24), rng.usize(..12));
@@ -200,6 +200,7 @@ impl<'a> World<'a> {
     /// Whether a group's query at one position reads another.
     fn sees(&self, group: usize, query: usize, key: usize) -> bool {
         match self.config.groups[group] {
+            LayerKind::Window(Window { size, is_chunked: true, .. }) => key / size >= query / size,
             LayerKind::Window(window) => key + window.size > query || key < window.sink_tokens,
             _ => true,
         }
