@@ -30,6 +30,7 @@ def declare_model(add: Callable[..., object]) -> None:
         action="store_true",
         help="take no sampling defaults from the model",
     )
+    add("--language-model-only", action="store_true", help="load no vision tower, and serve text")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add(
         "--dtype",
@@ -101,6 +102,7 @@ def load_engine(
         device=args.device,
         dtype=None if args.dtype == "auto" else args.dtype,
         revision=args.revision,
+        language_model_only=args.language_model_only,
         tokenizer=args.tokenizer,
         chat_template=args.chat_template,
         tool_call_parser=vars(args).get("tool_call_parser") or None,

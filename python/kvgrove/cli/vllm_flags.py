@@ -21,7 +21,7 @@ _TUNING_SWITCHES = """--aggregate-engine-logging --async-scheduling --disable-ca
 --disable-custom-all-reduce --disable-fastapi-docs --disable-hybrid-kv-cache-manager
 --disable-log-requests --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo
 --enable-eplb --enable-expert-parallel,-ep --enable-flashinfer-autotune --enable-log-requests
---fully-sharded-loras --language-model-only --skip-mm-profiling --trust-remote-code
+--fully-sharded-loras --skip-mm-profiling --trust-remote-code
 --use-tqdm-on-load"""
 
 _TUNING_VALUES = """--all2all-backend --attention-backend --attention-config,-ac

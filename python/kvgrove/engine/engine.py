@@ -160,6 +160,7 @@ class Engine:
         revision: str | None = None,
         share_weights: bool = False,
         model_id: str | None = None,
+        language_model_only: bool = False,
         tokenizer: Any = None,
         chat_template: str | os.PathLike[str] | None = None,
         tool_call_parser: str | None = None,
@@ -181,6 +182,7 @@ class Engine:
 
         `share_weights` saves the memory of the copy. Call `update_weights` after any change then.
         `model_id` labels the weights. Stores need it for a model with hooks or patches.
+        `language_model_only` leaves out the vision tower of an image-text model.
 
         `revision` is a branch, a tag or a commit on the hub. `chat_template` is a Jinja template
         or its file, in place of the tokenizer's. The parsers name the formats of tool calls and
@@ -199,6 +201,7 @@ class Engine:
             share_weights=share_weights,
             model_id=model_id,
             is_stored=bool(stores) or connector is not None,
+            language_model_only=language_model_only,
         )
         if any(chat_options):
             if tokenizer is None:

@@ -23,6 +23,7 @@ from kvgrove.models import gpu_fused
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
+from kvgrove.models.image_text import language_modules
 from kvgrove.models.lora import AdaptedForward, Stack
 from kvgrove.models.recurrent import Mixer, find_mixers
 from kvgrove.models.weights import SharedWeights, replace_weights
@@ -164,7 +165,9 @@ class TransformersModel:
         self.fused = _fuse(module, owns_weights=shared is None)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
-        self._packed = pack([module.get_submodule("lm_head")] if self.fused else module.modules())
+        self._packed = pack(
+            [module.get_submodule("lm_head")] if self.fused else language_modules(module)
+        )
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""

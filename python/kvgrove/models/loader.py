@@ -27,6 +27,7 @@ from kvgrove.errors import (
 from kvgrove.kernels.backend import DTYPES
 from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
+from kvgrove.models.image_text import auto_class, remove_towers
 from kvgrove.models.probe import probe, refuse_by_config
 from kvgrove.models.quantization import prepare_config, refuse_lost_scales, refuse_quantized
 from kvgrove.models.self_check import check_against_stock
@@ -50,13 +51,14 @@ def load(
     share_weights: bool = False,
     model_id: str | None = None,
     is_stored: bool = False,
+    language_model_only: bool = False,
 ) -> tuple[TransformersModel, Tokenizer | None]:
     """Return the model, and its tokenizer if it has one or `tokenizer` gives one.
 
     By default a name or folder is loaded onto CUDA if there is a GPU, in the dtype that is fast
     there. A loaded model keeps its device and dtype, and is copied: the result shares nothing with
     it, or with `share_weights` only the weights' memory. `is_stored` says that stores or a
-    connector will need the model's digest.
+    connector will need the model's digest. `language_model_only` leaves out a model's towers.
 
     Raises `ModelLoadError` if something cannot be found or read, and `UnsupportedModelError` if
     the model's answers could differ from transformers' own.
@@ -64,6 +66,7 @@ def load(
     from transformers import PreTrainedModel
 
     checks.instance("share_weights", share_weights, bool)
+    checks.instance("language_model_only", language_model_only, bool)
     if model_id is not None:
         checks.instance("model_id", model_id, str)
     if revision is not None:
@@ -89,7 +92,7 @@ def load(
         device = choose_device(device)
         dtype = choose_dtype(dtype, device)
         name = locate(source)
-        module = _read_module(name, revision, device, dtype)
+        module = _read_module(name, revision, device, dtype, language_model_only)
         if tokenizer is None and _has_tokenizer(name, revision):
             tokenizer = name
         text = load_tokenizer(tokenizer, revision if tokenizer == name else None)
@@ -103,6 +106,8 @@ def load(
             raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
         is_users = module is source
         replica = replicate(module, device, dtype, share=share_weights or not is_users)
+        if language_model_only:
+            remove_towers(replica)
         stock = shallow_copy(replica)
         redirect(replica)
         with _RefuseReads(module) if is_users else nullcontext():
@@ -154,7 +159,7 @@ def locate(source: "str | os.PathLike[str]") -> str:
 
 def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
     """Return the config of a hub name or a folder, unless it shows that the model cannot run."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import AutoConfig
 
     is_folder = Path(name).is_dir()
     with reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
@@ -165,17 +170,19 @@ def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
         )
     with checking(name):
         refuse_by_config(config)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if auto_class(config) is None:
             raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
     return config
 
 
 def _read_module(
-    name: str, revision: str | None, device: torch.device, dtype: torch.dtype
+    name: str,
+    revision: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    language_model_only: bool,
 ) -> "PreTrainedModel":
     """Return a plain module on `device` that no longer depends on the checkpoint's files."""
-    from transformers import AutoModelForCausalLM
-
     config = read_config(name, revision)
     with checking(name):
         method = prepare_config(config)
@@ -184,7 +191,7 @@ def _read_module(
         if file := _find_file(name, revision, "generation_config.json"):
             json.loads(file.read_bytes())
     with reading(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class(config).from_pretrained(
             name,
             revision=revision,
             config=config if method else None,
@@ -195,8 +202,9 @@ def _read_module(
             output_loading_info=True,
         )
         module, report = loaded
+        removed = remove_towers(module) if language_model_only else ()
         # transformers has filled these with random numbers.
-        if missing := report["missing_keys"]:
+        if missing := [key for key in report["missing_keys"] if not key.startswith(removed)]:
             raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {min(missing)}")
         if mismatched := report["mismatched_keys"]:
             weight, found, wanted = min(mismatched)
