@@ -74,6 +74,24 @@ FAMILIES = {
         "topk_group": 1,
     },
 }
+FAMILIES["llama4_text"] = _LLAMA_LIKE | {
+    "head_dim": 16,
+    "intermediate_size_mlp": 64,
+    "num_local_experts": 2,
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": WINDOW,
+    # The queries' scale then changes every few positions, and by much.
+    "floor_scale": 5,
+    "attn_scale": 0.5,
+}
+FAMILIES["gemma4_text"] = _ALTERNATING | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 16,
+}
 FAMILIES["qwen3_5_text"] = FAMILIES["qwen3_next"]
 FAMILIES["deepseek_v2"] = FAMILIES["deepseek_v3"]
 FAMILIES["kimi_linear"] = FAMILIES["deepseek_v3"] | {

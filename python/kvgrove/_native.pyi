@@ -68,7 +68,7 @@ class CacheHandle:
         cls,
         fields: _Config,
         capacity: tuple[int, int, int, int],
-        groups: list[tuple[int | None, int]],
+        groups: list[tuple[int | None, int, bool]],
         store_min_priority: int | None,
         identity: bytes,
         clock: ref[Callable[[], float]],
@@ -472,13 +472,13 @@ class CpuPool:
         layers: list[tuple[NDArray[np.uint8], int, int, int, bool, tuple[float, float] | None]],
         dtype: str,
         tokens_per_block: int,
-        window: tuple[int, int] | None,
+        window: tuple[int, int, bool] | None,
         isa: str,
     ) -> CpuPool:
         """A layer is its `[blocks, bytes per block]`, its heads, its key dim and its value dim,
         whether it is a latent, and its scales if it is FP8.
 
-        `dtype` is that of Q, K and V. `window` is its size and its sink tokens.
+        `dtype` is that of Q, K and V. `window` is its size, sink tokens and `chunked`.
         """
 
     def plan(

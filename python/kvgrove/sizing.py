@@ -7,6 +7,7 @@ kinds on demand. Fewer groups mean fewer block tables, and more mean less paddin
 These functions allocate nothing, and their time does not grow with a sequence's length.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -143,6 +144,7 @@ class Group:
     layers: tuple[int, ...]
     window: int | None
     sink_tokens: int
+    chunked: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,10 +158,12 @@ class Grouping:
 
 def group_layers(layers: Sequence[Layer]) -> Grouping:
     """Return the fewest groups that pad no kind by over a 64th, or else those that pad least."""
-    kinds: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+    kinds: defaultdict[tuple[int, int, bool], dict[int, int]] = defaultdict(dict)
     for index, layer in enumerate(layers):
-        if not isinstance(layer, Recurrent):
-            kinds[layer.window or 0, layer.sink_tokens][index] = token_elements(layer)
+        if not isinstance(layer, Recurrent) and layer.kv_source is None:
+            kinds[layer.window or 0, layer.sink_tokens, layer.chunked][index] = token_elements(
+                layer
+            )
     widest = max((max(sizes.values()) for sizes in kinds.values()), default=0)
     shares = {
         -(-sum(sizes.values()) // count)
@@ -176,7 +180,7 @@ def group_layers(layers: Sequence[Layer]) -> Grouping:
         padding = max(len(bins[kind]) * size / sum(kinds[kind].values()) - 1 for kind in bins)
         if padding < least:
             groups = [
-                Group(group, kind[0] or None, kind[1]) for kind in bins for group in bins[kind]
+                Group(group, kind[0] or None, *kind[1:]) for kind in bins for group in bins[kind]
             ]
             best, least = Grouping(tuple(groups), size), padding
         if padding <= _MAX_PADDING:
@@ -223,13 +227,15 @@ class Costs:
         """The most blocks that each group ever holds, or `None` for a group without a window.
 
         All groups peak together, at a token that begins a block. Each then holds that block, those
-        of the rest of its window, and those of its sinks.
+        of the rest of its window, and those of its sinks. A chunk's blocks are counted as if it
+        ended there too.
         """
-        return [
-            group.window
-            and 1 + self.blocks_in(group.window - 1) + self.blocks_in(group.sink_tokens)
-            for group in self.groups
-        ]
+        return [group.window and self._most_blocks(group, group.window) for group in self.groups]
+
+    def _most_blocks(self, group: Group, window: int) -> int:
+        # A window may begin in a block's last slot, and a chunk only at a multiple of its size.
+        in_first_block = math.gcd(window, self.tokens_per_block) if group.chunked else 1
+        return 1 + self.blocks_in(window - in_first_block) + self.blocks_in(group.sink_tokens)
 
     def blocks_in(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)

@@ -179,7 +179,7 @@ def test_a_stale_step(cache, device, end):
     ("make", "error", "cause"),
     [
         (lambda: kg.Attention(0, 8), ValueError, "num_kv_heads"),
-        (lambda: kg.Attention(1, 257), ValueError, "head_dim must be 1 to 256, not 257"),
+        (lambda: kg.Attention(1, 513), ValueError, "head_dim must be 1 to 512, not 513"),
         (lambda: kg.Attention(1, 8.0), TypeError, "head_dim"),
         (lambda: kg.CacheConfig(tokens_per_block=24), ValueError, "power of two, not 24"),
         (lambda: kg.CacheConfig(tokens_per_block=2048), ValueError, "2048"),

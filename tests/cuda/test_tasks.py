@@ -35,7 +35,12 @@ def seen_by(task, token, window):
     return np.where(seen < window.sink_tokens, seen, seen + task["skipped"])
 
 
-@pytest.mark.parametrize("window", [Window(), Window(1), Window(300, 4), Window(70, 200)], ids=str)
+CHUNKS = Window(150, is_chunked=True)
+
+
+@pytest.mark.parametrize(
+    "window", [Window(), Window(1), Window(300, 4), Window(70, 200), CHUNKS], ids=str
+)
 @pytest.mark.parametrize("multiprocessors_per_head", [0.5, 16.5, 132])
 @pytest.mark.parametrize("seed", range(12))
 def test_the_parts_of_a_token_cover_what_it_sees_once(seed, multiprocessors_per_head, window):
@@ -57,6 +62,8 @@ def test_the_parts_of_a_token_cover_what_it_sees_once(seed, multiprocessors_per_
     for parts, length, room in zip(ranges, history, np.diff(work.part_starts), strict=True):
         positions = np.arange(length)
         visible = (positions < window.sink_tokens) | (positions >= length - window.size)
+        if window.is_chunked:
+            visible = positions // window.size == (length - 1) // window.size
         seen = np.concatenate([parts[part] for part in range(len(parts))])
         assert np.array_equal(seen, positions[visible])
         assert room == (len(parts) if len(parts) > 1 else 0)
@@ -103,7 +110,9 @@ def test_a_fixed_schedule_has_one_shape_for_any_lengths(count, multiprocessors_p
     assert len(shapes) == 1
 
 
-@pytest.mark.parametrize("window", [Window(), Window(300, 4)], ids=str)
+@pytest.mark.parametrize(
+    "window", [Window(), Window(300, 4), CHUNKS, Window(1, is_chunked=True)], ids=str
+)
 @pytest.mark.parametrize("multiprocessors_per_head", [0.5, 16.5, 132])
 def test_a_fixed_schedule_has_room_for_all_the_tasks_of_any_step(multiprocessors_per_head, window):
     sharing, drafting = Scene(), Scene()

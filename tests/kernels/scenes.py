@@ -26,6 +26,7 @@ class Shape:
     is_latent: bool = False
     scales: tuple[float, float] | None = None  # If set, the pages are FP8.
     gap: int = 0  # Elements between one block and the next.
+    is_chunked: bool = False
 
 
 def nan_pages(shape, num_blocks, tokens_per_block, dtype, device):
@@ -43,6 +44,7 @@ def nan_pages(shape, num_blocks, tokens_per_block, dtype, device):
         shape.value_dim,
         window=shape.window,
         sink_tokens=shape.sink_tokens,
+        is_chunked=shape.is_chunked,
         is_latent=shape.is_latent,
         scales=shape.scales or (1.0, 1.0),
     )
@@ -64,9 +66,11 @@ def as_stored(x, pages, scale):
     return (x.float() / scale).clamp(-448, 448).to(FP8) if pages.data.dtype == FP8 else x
 
 
-def visibility(queries, length, window, sink_tokens):
+def visibility(queries, length, window, sink_tokens, is_chunked=False):
     """`[queries, length]`: which positions each of a row's last ones sees."""
     seen, seeing = torch.arange(length), torch.arange(length - queries, length)[:, None]
+    if is_chunked:
+        return (seen <= seeing) & (seen // window == seeing // window)
     return (seen <= seeing) & ((seen > seeing - (window or length)) | (seen < sink_tokens))
 
 
@@ -96,7 +100,7 @@ class _Row:
         return len(self.history) - len(self.paths)
 
     def visible(self, shape):
-        start, window = self.tree_start, (shape.window, shape.sink_tokens)
+        start, window = self.tree_start, (shape.window, shape.sink_tokens, shape.is_chunked)
         visible = visibility(self.queries, len(self.history), *window)
         for sight, path in zip(visible.unbind()[::-1], self.paths[::-1], strict=False):
             sight[:start] = visibility(1, start + len(path), *window)[0, :start]

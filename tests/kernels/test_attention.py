@@ -55,6 +55,20 @@ def test_head_sizes(kernels, device, key_dim, value_dim, dtype):
     check(kernels, device, everything(), Shape(2, 1, key_dim, value_dim), dtype)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (Shape(8, 1, 512, 512), torch.bfloat16),
+        (Shape(6, 2, 512, 512, window=13), torch.float32),
+        (Shape(4, 2, 512, 512, scales=(0.03, 1.7)), torch.bfloat16),
+        (Shape(2, 1, 301, 511), torch.float16),
+    ],
+    ids=["bfloat16", "float32", "fp8", "ragged"],
+)
+def test_heads_wider_than_256(kernels, device, shape, dtype):
+    check(kernels, device, everything(), shape, dtype)
+
+
 @pytest.mark.parametrize("tokens_per_block", [1, 2, 4, 64, 1024])
 def test_block_sizes(kernels, device, tokens_per_block):
     check(kernels, device, mixed(tokens_per_block), Shape(2, 2, 8, 8))
@@ -239,6 +253,30 @@ class TestTrees:
         )
         assert out.cpu()[sees].isnan().all()
         layer.assert_attention(out, 0.25, tokens=~sees)
+
+
+class TestChunks:
+    @pytest.mark.parametrize("chunk", [1, 2, 8, 13, 25, 2**31 - 1])
+    def test_every_kind_of_row(self, kernels, device, chunk):
+        shape = Shape(window=chunk, is_chunked=True)
+        check(kernels, device, everything().beams(3, [1, 5, 2, 4]), shape)
+        check(kernels, device, forest(), shape, sinks=TestLearnedSinks.SINKS)
+
+    @pytest.mark.parametrize("chunk", [5, 64, 150])
+    def test_prefills_across_chunks(self, kernels, device, chunk):
+        scene = Scene().sequence(151, 151).sequence(330, 70).sequence(300, 3).sequence(301)
+        check(kernels, device, scene, Shape(6, 2, 64, 64, chunk, is_chunked=True), torch.bfloat16)
+
+    def test_trees_whose_deeper_drafts_lie_in_the_next_chunk(self, kernels, device):
+        scene = Scene().sequence(403, 7).drafts([-1, 0, 1, 2, -1, 1])
+        scene.sequence(262, 65).drafts([draft // 3 - 1 for draft in range(64)])
+        check(kernels, device, scene, Shape(2, 1, window=200, is_chunked=True))
+
+    @pytest.mark.parametrize("own_lengths", [[1, 8] * 8, [1, 9] * 8, [9, 30] * 8], ids=str)
+    def test_a_shared_prefix_near_the_end_of_a_chunk(self, kernels, device, own_lengths):
+        for chunk in 40, 80:
+            shape = Shape(window=chunk, is_chunked=True)
+            check(kernels, device, Scene(8).forks(9, own_lengths), shape)
 
 
 class TestLearnedSinks:

@@ -355,7 +355,7 @@ class TestBadInput:
         [
             ({"num_heads": 3}, "do not fill"),
             ({"num_heads": 2**62}, "do not fill"),
-            ({"key_dim": 257}, "dims from 1 to 256"),
+            ({"key_dim": 513}, "dims from 1 to 512"),
             ({"tokens_per_block": 3}, "power of two"),
             ({"data": torch.zeros(9, 512)[:, ::2]}, "contiguous"),
             ({"data": torch.zeros(256).expand(9, 256)}, "overlap"),

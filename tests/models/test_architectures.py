@@ -13,6 +13,8 @@ from tests.tiny import WINDOW, stock_greedy, tiny_model
 FAMILIES = {
     "gemma2": {},
     "gemma3_text": {},
+    "gemma4_text": {},
+    "llama4_text": {},
     "gpt_oss": {},
     "mistral": {"sliding_window": WINDOW},
     "granitemoehybrid": {},

@@ -50,6 +50,8 @@ def test_greedy_equals_stock_cold_and_on_a_hit(family, device):
         ("kimi_linear", {}),  # It has both a mixer and a latent.
         ("falcon_h1", {}),  # Each layer has both a mixer and attention.
         ("mamba2", {"num_heads": 8, "head_dim": 16, "state_size": 8, "chunk_size": 16}),
+        ("llama4_text", {}),  # It has chunks, and scales queries by position.
+        ("gemma4_text", {}),  # It has shared K and V, and heads of 512.
         ("diffllama", {}),  # Each layer attends twice.
         ("stablelm", {}),  # Its layers get no extra keywords.
     ],

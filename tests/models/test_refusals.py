@@ -14,7 +14,6 @@ from tests.tiny import tiny_model
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-LLAMA4 = {"head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2}
 
 
 def rope(rope_type, **parameters):
@@ -30,11 +29,6 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 40}
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
-        (
-            "llama4_text",
-            LLAMA4 | {"attn_temperature_tuning": False, "attention_chunk_size": 40},
-            "attention chunk",
-        ),
         ("phi3", LONGROPE, "longrope"),
         ("phimoe", EXPERTS | rope("yarn", **YARN, short_mscale=1.0, long_mscale=1.5), "longrope"),
         ("llama", {"max_position_embeddings": 40} | rope("dynamic", factor=4.0), "context length"),
@@ -117,7 +111,6 @@ def test_a_mixer_that_resumes_wrongly_is_refused(several, dtype, spoil, reason):
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
-        ("llama4_text", LLAMA4, "attn_temperature_tuning"),
         ("mpt", {}, "ALiBi"),
         ("bloom", {}, "attention interface"),
         ("doge", {}, "mask or bias"),
@@ -128,7 +121,7 @@ def test_a_mixer_that_resumes_wrongly_is_refused(several, dtype, spoil, reason):
         ("bert", {}, "bidirectional"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, "differ from its own"),
-        ("llama", {"head_dim": 512}, "cannot hold its layers.* 512"),
+        ("llama", {"head_dim": 514}, "cannot hold its layers.* 514"),
     ],
 )
 def test_refusals_give_the_reason(family, overrides, reason):

@@ -124,3 +124,5 @@ class Life:
         for layer in scenario.layers:
             kind = "window" if getattr(layer, "window", None) else type(layer).__name__.lower()
             counts[f"{kind} layer"] += 1
+            counts["chunked layer"] += getattr(layer, "chunked", False)
+            counts["shared layer"] += getattr(layer, "kv_source", None) is not None

@@ -29,8 +29,8 @@ _DIGITS = (np.arange(4096)[:, None, None] // _PLACES % 16).astype(np.float32)
 _LOGITS = 2 * torch.randn(4093, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
 
 
-def attention(heads=1, window=None, sink_tokens=0):
-    return kg.Attention(heads, 3, window=window, sink_tokens=sink_tokens)
+def attention(heads=1, window=None, sink_tokens=0, chunked=False):
+    return kg.Attention(heads, 3, window=window, sink_tokens=sink_tokens, chunked=chunked)
 
 
 async def read_adapter(folder):
@@ -103,8 +103,11 @@ class Reference:
             if layer is STATE:
                 numbers.append(value := _stir(history[-1][index], value))
                 continue
-            numbers.append(seen := history[-1][index] + value % len(_DIGITS))
-            window = getattr(layer, "window", None)
+            seen = history[-1][index] + value % len(_DIGITS)
+            numbers.append(seen := seen if layer.kv_source is None else numbers[layer.kv_source])
+            window = layer.window and (
+                position % layer.window + 1 if layer.chunked else layer.window
+            )
             if window and (start := position + 1 - window) > layer.sink_tokens:
                 seen -= history[start][index] - history[layer.sink_tokens][index]
             value = _stir(value, seen)
@@ -131,9 +134,12 @@ def _attend(step, index, layer, hashes, positions):
     """Equal scores give the mean of the values that each token sees. Return their sum."""
     values = _DIGITS[hashes % len(_DIGITS)].repeat(getattr(layer, "num_kv_heads", 1), 1)
     v, q = torch.from_numpy(values), torch.from_numpy(np.zeros_like(values))
-    means = step.attend(index, q, v, None if layer is LATENT else v).numpy()[:, -1]
+    kv = () if layer.kv_source is not None else (v,) if layer is LATENT else (v, v)
+    means = step.attend(index, q, *kv).numpy()[:, -1]
     seen = positions + 1
-    if getattr(layer, "window", None):
+    if layer.chunked:
+        seen = positions % layer.window + 1
+    elif layer.window:
         seen = np.minimum(seen, layer.window + layer.sink_tokens)
     return np.fmax(np.rint(means * seen[:, None]), -1).astype(np.int64) @ _PLACES  # NaN is -1.
 

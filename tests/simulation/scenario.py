@@ -3,7 +3,9 @@
 Each seed leaves some features out and leans on others, which reaches further than one even mix.
 """
 
-from dataclasses import dataclass
+import copy
+import random
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -133,7 +135,16 @@ class Scenario:
             rng.choice([1, 1, 2]), rng.choice([1, 3, 4, 8, 13]), rng.choice([0, 0, 1, 5])
         )
         kinds = [attention(), attention(2), LATENT, window, window, attention(1, 6), STATE, STATE]
-        return rng.choices(kinds[: rng.choice([3, 6, 8, 8])], k=rng.randint(1, 3))
+        layers = rng.choices(kinds[: rng.choice([3, 6, 8, 8])], k=rng.randint(1, 3))
+        # These variants draw from a generator of their own, and leave the seed's other draws alone.
+        variants = random.Random(copy.copy(rng).random())
+        if variants.random() < 0.3:
+            chunks = attention(window.num_kv_heads, variants.choice([3, 6, 8, 21]), chunked=True)
+            layers = [chunks if layer is window else layer for layer in layers]
+        source = variants.randrange(len(layers))
+        if variants.random() < 0.25 and layers[source] is not STATE:
+            layers.append(replace(layers[source], kv_source=source))
+        return layers
 
     def _cache(self):
         rng = self.rng

@@ -16,6 +16,7 @@ EVENTS = [
     *(f"right {kind}" for kind in ("sample", "fork", "search")),
     *(f"answer with {option}" for option in ("salt", "adapter", "retention", "urgency")),
     *(f"{kind} layer" for kind in ("attention", "window", "latent", "recurrent")),
+    *("chunked layer", "shared layer"),
     *(f"token from the {tier}" for tier in ("device", "host", "store", "connector")),
     *(f"{kind} draft token" for kind in ("accepted", "rejected")),
     *(f"{kind} request" for kind in ("recomputed", "suspended")),

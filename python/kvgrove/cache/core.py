@@ -159,7 +159,7 @@ class KVCacheCore:
         self.native = CacheHandle(
             config,
             astuple(pool.capacity),
-            [(group.window, group.sink_tokens) for group in pool.groups],
+            [(group.window, group.sink_tokens, group.chunked) for group in pool.groups],
             min((store.min_priority for store in stores), default=None),
             _identity(model_id, pool),
             weakref.ref(self._clock),
@@ -269,7 +269,11 @@ def _identity(model_id: ModelId, pool: KVPool) -> bytes:
 def _describe(layer: Layer) -> list[object]:
     if isinstance(layer, Recurrent):
         return ["recurrent", layer.shapes, list(map(str, layer.dtypes))]
-    window = [layer.window, layer.sink_tokens] if layer.window else []
+    if layer.kv_source is not None:
+        return ["shared", layer.kv_source]
+    window: list[object] = [layer.window, layer.sink_tokens] if layer.window else []
+    if layer.chunked:
+        window.append("chunked")
     if isinstance(layer, Latent):
         return ["latent", layer.dim, layer.value_dim, *window]
     return [layer.num_kv_heads, layer.head_dim, layer.value_dim, *window]

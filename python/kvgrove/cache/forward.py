@@ -195,7 +195,7 @@ class ForwardStep:
         self,
         layer: int,
         q: torch.Tensor,
-        k: torch.Tensor,
+        k: torch.Tensor | None = None,
         v: torch.Tensor | None = None,
         *,
         scale: float | None = None,
@@ -208,6 +208,8 @@ class ForwardStep:
         one head and needs no `v`. A score is `scale * q @ k`, by default with
         `scale = head_dim ** -0.5`, and then `softcap * tanh(score / softcap)`. `sinks` has one more
         score for each query head, whose value is zero. No gradient flows through the result.
+
+        A layer with a `kv_source` takes no `k` or `v`, and must come after that layer in the step.
         """
         with self._lock:
             kernels, location = self.planned(layer)
@@ -222,7 +224,10 @@ class ForwardStep:
             scale = dim**-0.5 if scale is None else checks.real("scale", scale)
             softcap = None if softcap is None else checks.positive("softcap", softcap)
             sinks = None if sinks is None else _checked_sinks(sinks, q)
-            self._write(layer, kernels, location, k, v)
+            if k is None and v is None and int(layer) in self._pool.kv_sources:
+                self._share(int(layer), location)
+            else:
+                self._write(layer, kernels, location, k, v)
             return kernels.attend(location.index_in_group, q, scale, softcap, sinks)
 
     def state(self, layer: int) -> tuple[State, State]:
@@ -395,9 +400,13 @@ class ForwardStep:
         layer: int,
         kernels: StepKernels,
         location: LayerLocation,
-        k: torch.Tensor,
+        k: torch.Tensor | None,
         v: torch.Tensor | None,
     ) -> None:
+        if (source := self._pool.kv_sources.get(int(layer))) is not None:
+            raise InvalidArgumentError(
+                f"layer {layer} reads the K and V of layer {source}, and takes none of its own"
+            )
         pages = location.pages
         k = self._checked("k", k, pages.num_heads, pages.key_dim)
         if v is not None or not pages.is_latent:
@@ -410,6 +419,19 @@ class ForwardStep:
             self.frame.captured_layers.add(int(layer))
         if self.hooks is not None:
             self.hooks.after_layer(layer)
+
+    def _share(self, layer: int, location: LayerLocation) -> None:
+        """Raise unless the K and V that a layer reads from another may have been written."""
+        source = self._pool.kv_sources[layer]
+        if source in self.written_layers:
+            self.written_layers.add(layer)
+        elif source in self._unwritten_layers() and not (
+            location.group in self._exposed_groups and source in self._pool.exposed_layers
+        ):
+            raise InvalidArgumentError(
+                f"layer {layer} reads the K and V of layer {source}, which has not been written in "
+                "this step"
+            )
 
     def _checked(self, name: str, tensor: object, heads: int, dim: int) -> torch.Tensor:
         """Return a model's tensor, once it is safe for a kernel to read."""
@@ -449,7 +471,8 @@ class ForwardStep:
 
     def _unwritten_layers(self) -> list[int]:
         replayed = () if self.frame is None else self.frame.captured_layers
-        return sorted(set(range(len(self._pool.layers))).difference(self.written_layers, replayed))
+        storing = set(range(len(self._pool.layers))).difference(self._pool.kv_sources)
+        return sorted(storing.difference(self.written_layers, replayed))
 
     def check_writes(self) -> torch.Tensor | None:
         """Raise if a layer is unwritten. It changes nothing, and waits for nothing.

@@ -407,7 +407,11 @@ class KVCacheManager:
         (counts, shares), pool = self.core.native.stats(), self.pool
         groups = tuple(
             GroupStats(
-                layers=group.layers, window=group.window, live_blocks=live, cached_blocks=cached
+                layers=group.layers,
+                window=group.window,
+                chunked=group.chunked,
+                live_blocks=live,
+                cached_blocks=cached,
             )
             for group, (live, cached) in zip(pool.groups, shares, strict=True)
         )

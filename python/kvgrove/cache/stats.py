@@ -50,6 +50,7 @@ class GroupStats:
 
     layers: tuple[int, ...]
     window: int | None
+    chunked: bool
     live_blocks: int
     cached_blocks: int
 

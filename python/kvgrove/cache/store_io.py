@@ -49,8 +49,8 @@ class Part(NamedTuple):
 
 def parts_of(pool: KVPool, transfers: Transfers) -> list[Part]:
     """Return the groups without a window, even if there are none, each window's, and the state."""
-    kinds: Counter[tuple[int | None, int]] = Counter({(None, 0): 0})
-    kinds.update((group.window, group.sink_tokens) for group in pool.groups)
+    kinds: Counter[tuple[int | None, int, bool]] = Counter({(None, 0, False): 0})
+    kinds.update((group.window, group.sink_tokens, group.chunked) for group in pool.groups)
     sizes = [groups * pool.block_bytes for groups in kinds.values()]
     parts = [Part(size, transfers.host_blocks if size else None) for size in sizes]
     return [*parts, Part(pool.slot_bytes, transfers.host_states)] if pool.slot_bytes else parts

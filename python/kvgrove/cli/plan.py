@@ -76,9 +76,12 @@ class Plan:
         return "\n".join([*lines, "", self._table()])
 
     def _kinds(self) -> Iterator[str]:
-        for (window, sinks), kind in groupby(self.groups, attrgetter("window", "sink_tokens")):
+        kinds = groupby(self.groups, attrgetter("window", "sink_tokens", "chunked"))
+        for (window, sinks, chunked), kind in kinds:
             sizes = [len(group.layers) for group in kind]
-            reach = f"a window of {window:,}" if window else "full attention"
+            reach = "full attention"
+            if window:
+                reach = f"{'chunks' if chunked else 'a window'} of {window:,}"
             if sinks:
                 reach += f" and {counted(sinks, 'sink token')}"
             yield f"{len(sizes)} for {counted(sum(sizes), 'layer')} with {reach}"

@@ -119,8 +119,9 @@ class ConnectorWorker:
 
     def register(self) -> None:
         layers = range(len(self._pool.layers))
+        without_kv = self._recurrent.keys() | self._pool.kv_sources.keys()
         self._guard.connector.register_kv_caches(
-            [None if layer in self._recurrent else self._pool.kv(layer) for layer in layers]
+            [None if layer in without_kv else self._pool.kv(layer) for layer in layers]
         )
 
     @contextmanager

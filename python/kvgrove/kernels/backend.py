@@ -49,9 +49,12 @@ class Pages:
 
     sink_tokens: int = 0
 
+    is_chunked: bool = False
+    """Whether the window begins at `p - p % window` instead. There are then no sink tokens."""
+
     is_latent: bool = False
     """Whether a block has no V, and a value is the first `value_dim` elements of its key. A latent
-    has one head, of up to 1,024 elements. Other heads have up to 256."""
+    has one head, of up to 1,024 elements. Other heads have up to 512."""
 
     scales: tuple[float, float] = (1.0, 1.0)
     """If `data` is FP8, it holds K and V divided by these, saturated. A latent has the first."""

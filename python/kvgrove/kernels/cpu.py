@@ -154,11 +154,11 @@ class CpuStepKernels:
         return torch.from_numpy(out).view(self._dtype)
 
 
-def _window(pages: Pages) -> tuple[int, int] | None:
+def _window(pages: Pages) -> tuple[int, int, bool] | None:
     if pages.window is None:
         return None
     size = checks.integer("window", pages.window, 1)
-    return size, checks.integer("sink_tokens", pages.sink_tokens)
+    return size, checks.integer("sink_tokens", pages.sink_tokens), pages.is_chunked
 
 
 def _bytes(pages: Pages) -> NDArray[np.uint8]:

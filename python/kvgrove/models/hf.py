@@ -10,7 +10,7 @@ since not every model forwards its keywords to its layers, and each thread has i
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -19,7 +19,8 @@ import torch
 
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
-from kvgrove.models import gpu_fused
+from kvgrove.layers import Layer, kv_source_of
+from kvgrove.models import gpu_fused, query_scaling
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
@@ -46,6 +47,7 @@ class Handler(Protocol):
         """Attend with Q, K and V, each `[1, heads, tokens, dim]`. Return `[tokens, heads, dim]`.
 
         A latent has no V: its values are the first `options["value_dim"]` elements of K.
+        `options["given_kv"]` is the model's own two tensors, which show whether layers share them.
         """
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
@@ -59,6 +61,7 @@ def redirect(module: "PreTrainedModel") -> None:
     """Make the mixers and latents of `module` reach the handler. Call it once for a module."""
     for mixer in find_mixers(module):
         vars(mixer.module)["forward"] = partial(_mix, mixer)
+    query_scaling.redirect(module)
     for part in module.modules():
         if _can_fold(part):
             vars(part)["expand_kv"] = partial(_expand_kv, cast(Any, part).expand_kv)
@@ -86,7 +89,7 @@ def forward_packed(
     """Run a redirected module on packed tokens, and return the logits of some rows."""
     outer = _handler.set(handler)
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), query_scaling.at_positions(positions):
             output = module(
                 input_ids=tokens[None],
                 position_ids=positions[None],
@@ -108,7 +111,7 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     handler = cast(Handler, _handler.get())
-    options["attention_mask"] = attention_mask
+    options["attention_mask"], options["given_kv"] = attention_mask, (key, value)
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
     if "expand_kv" not in vars(module):
@@ -173,7 +176,7 @@ class TransformersModel:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
         if self.fused and len(step.tokens) <= self.fused.max_tokens:
             return self.fused(step)
-        handler = _StepHandler(step)
+        handler = _StepHandler(step, self.layers)
         logits = forward_packed(self.module, handler, step.tokens, step.positions, step.logit_rows)
         if handler.calls != len(self.layers):
             raise ModelError(f"the model ran {handler.calls} of its {len(self.layers)} layers")
@@ -208,8 +211,9 @@ class TransformersModel:
 class _StepHandler:
     """Serves the `n`-th call of a pass from layer `n` of a step."""
 
-    def __init__(self, step: ForwardStep) -> None:
+    def __init__(self, step: ForwardStep, layers: Sequence[Layer]) -> None:
         self._step = step
+        self._layers = layers
         self.calls = 0
 
     def attend(
@@ -221,7 +225,9 @@ class _StepHandler:
         def attend(step: ForwardStep, *qkv: torch.Tensor) -> torch.Tensor:
             return step.attend(layer, *qkv, scale=scale, softcap=softcap, sinks=sinks)
 
-        by_token = [x[0].transpose(0, 1) for x in (q, k, v) if x is not None]
+        is_shared = layer < len(self._layers) and kv_source_of(self._layers[layer]) is not None
+        tensors = (q,) if is_shared else (q, k, v)
+        by_token = [x[0].transpose(0, 1) for x in tensors if x is not None]
         return self._step.run_eagerly(attend, *by_token)
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
-from kvgrove.layers import Attention, Latent, Layer, Recurrent, window_of
+from kvgrove.layers import Attention, Latent, Layer, Recurrent
 from kvgrove.models.hf import PAGED, PROBED, forward_packed, select_attention
 from kvgrove.models.recurrent import RECURRENT_LAYER_TYPES, Mixer, recurrent_layers
 
@@ -67,8 +67,7 @@ def probe(module: "PreTrainedModel") -> ModelProbe:
     if len(logits):
         raise UnsupportedModelError("it ignores logits_to_keep")
 
-    windows = set(filter(None, map(window_of, handler.layers)))
-    limit = min((*context_limits(module.config, windows), *handler.limits), default=None)
+    limit = min((*context_limits(module.config, handler.extents), *handler.limits), default=None)
     layers = tuple(_without_unused_window(limit, layer) for layer in handler.layers)
     return ModelProbe(layers, next(iter(handler.dtypes), module.dtype), limit, logits.shape[-1])
 
@@ -80,28 +79,38 @@ class _ProbeHandler:
         self.layers: list[Layer] = []
         self.dtypes: set[torch.dtype] = set()
         self.limits: list[ContextLimit] = []
+        self.extents: set[MaskExtent] = set()
+        self._stored: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, options: dict[str, Any]
     ) -> torch.Tensor:
         _check_call(q, k, options)
-        window, chunk = extent_of(options["attention_mask"])
-        if chunk:
-            self.limits.append(chunk_limit(chunk))
+        window, chunk = extent = extent_of(options["attention_mask"])
+        self.extents.add(extent)
         # Flash attention obeys this option and not the mask, so stock has two answers past it.
         if (passed := options.get("sliding_window")) and passed != window:
             self.limits.append(window_limit(min(passed, window or passed)))
 
+        layer: Attention | Latent
         if v is None:
             value_dim = options["value_dim"]
-            self.layers.append(Latent(k.shape[3], value_dim, window=window))
+            layer = Latent(k.shape[3], value_dim)
         else:
             value_dim = v.shape[3]
-            self.layers.append(
-                Attention(k.shape[1], k.shape[3], value_dim=value_dim, window=window)
-            )
+            layer = Attention(k.shape[1], k.shape[3], value_dim=value_dim)
+        layer = replace(layer, window=window or chunk, chunked=bool(chunk))
+        self.layers.append(replace(layer, kv_source=self._find_source(layer, options["given_kv"])))
         self.dtypes.update(tensor.dtype for tensor in (q, k, v) if tensor is not None)
         return q.new_zeros(_TOKENS, q.shape[1], value_dim)
+
+    def _find_source(self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor]) -> int | None:
+        """Return the earlier layer of the same kind that was given these very tensors, if any."""
+        for index, (k, v) in self._stored.items():
+            if k is kv[0] and v is kv[1] and self.layers[index] == layer:
+                return index
+        self._stored[len(self.layers)] = kv
+        return None
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         output, state = mixer.run(hidden)
@@ -133,7 +142,7 @@ def _check_call(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> No
 def _without_unused_window(limit: ContextLimit | None, layer: Layer) -> Layer:
     """Drop a layer's window if the context can never outgrow it."""
     if limit and not isinstance(layer, Recurrent) and (layer.window or 0) >= limit.positions:
-        return replace(layer, window=None)
+        return replace(layer, window=None, chunked=False)
     return layer
 
 
@@ -186,7 +195,7 @@ def window_limit(window: int) -> ContextLimit:
 
 
 def chunk_limit(chunk: int) -> ContextLimit:
-    return ContextLimit(chunk, "the model's attention chunk, which the cache does not apply")
+    return ContextLimit(chunk, "the model's attention chunk, which its masks do not apply")
 
 
 def refuse_by_config(config: "PreTrainedConfig") -> None:
@@ -199,10 +208,6 @@ def refuse_by_config(config: "PreTrainedConfig") -> None:
         raise UnsupportedModelError("its attention is bidirectional")
     if getattr(getattr(text, "attn_config", text), "alibi", False):
         raise UnsupportedModelError("it biases attention with ALiBi")
-    if getattr(text, "attn_temperature_tuning", False):
-        raise UnsupportedModelError(
-            "it scales queries by a token's row in the batch (attn_temperature_tuning)"
-        )
     layer_types = set(getattr(text, "layer_types", None) or ())
     if recurrent_layers(config) and (states := getattr(text, "number_of_conv_states", 1)) > 1:
         raise UnsupportedModelError(f"its recurrent layers keep {states} convolutions each")
@@ -215,8 +220,10 @@ def refuse_by_config(config: "PreTrainedConfig") -> None:
         raise UnsupportedModelError(f"it has layers that are not dense attention ({min(unknown)})")
 
 
-def context_limits(config: "PreTrainedConfig", windows: Container[int]) -> Iterator[ContextLimit]:
-    """Yield every limit that `config` sets, given the `windows` that the cache applies."""
+def context_limits(
+    config: "PreTrainedConfig", extents: Container[MaskExtent]
+) -> Iterator[ContextLimit]:
+    """Yield every limit that `config` sets, given the `extents` that the cache applies."""
     text = config.get_text_config()
     layer_types = getattr(text, "layer_types", None)
     for index, layer in enumerate(text.per_layer_config):
@@ -225,10 +232,18 @@ def context_limits(config: "PreTrainedConfig", windows: Container[int]) -> Itera
         yield from _position_limits(layer, layer_type)
         window = getattr(layer, "sliding_window", None)
         # transformers' own cache drops what lies beyond this window, even if no mask does.
-        if window and window not in windows and layer_type in (None, *_WINDOWED_LAYER_TYPES):
+        if (
+            window
+            and MaskExtent(window) not in extents
+            and layer_type in (None, *_WINDOWED_LAYER_TYPES)
+        ):
             yield window_limit(window)
         chunk = getattr(layer, "attention_chunk_size", None)
-        if chunk and layer_type in (None, "chunked_attention"):
+        if (
+            chunk
+            and MaskExtent(chunk=chunk) not in extents
+            and layer_type in (None, "chunked_attention")
+        ):
             yield chunk_limit(chunk)
 
 

@@ -16,7 +16,7 @@ from kvgrove._native import MAX_BLOCKS
 from kvgrove.config import CacheConfig
 from kvgrove.errors import DeviceError, EngineClosedError, InvalidArgumentError
 from kvgrove.kernels.backend import FP8, Kernels, Pages, kernels_for, require_alive
-from kvgrove.layers import Latent, Layer, Recurrent, state_bytes, token_elements
+from kvgrove.layers import Latent, Layer, Recurrent, kv_source_of, state_bytes, token_elements
 from kvgrove.sizing import Group, element_bytes, group_layers
 from kvgrove.storage.host import HostPool
 from kvgrove.storage.memory import Frames, Planes, free_bytes, free_host_bytes, usable_bytes
@@ -189,7 +189,15 @@ class KVPool:
         self.tokens_per_block = config.tokens_per_block
         self.kv_dtype = config.kv_dtype or dtype
         self._element_bytes = element_bytes(dtype, config.kv_dtype)
-        self.scales = _scales(config, self.kv_dtype, len(layers))
+        self.kv_sources = {
+            index: source
+            for index, layer in enumerate(layers)
+            if (source := kv_source_of(layer)) is not None
+        }
+        """For each layer that stores no K and V of its own, the layer whose it reads."""
+
+        scales = _scales(config, self.kv_dtype, len(layers))
+        self.scales = [scales[self.kv_sources.get(index, index)] for index in range(len(layers))]
         self.is_released = False
         self.exposed_layers: set[int] = set()
         """The layers whose K and V have been handed out, so that others may write to them."""
@@ -216,6 +224,7 @@ class KVPool:
                 for number, group in enumerate(self.groups)
                 for index, layer in enumerate(group.layers)
             }
+        self.locations |= {layer: self.locations[at] for layer, at in self.kv_sources.items()}
         self._group_numbers = {layer: location.group for layer, location in self.locations.items()}
         self.kernels: list[Kernels] = []
         """One for each group."""
@@ -252,7 +261,7 @@ class KVPool:
         if self.is_released:
             raise DeviceError("the pool's memory has been released")
         views = self.location_of(layer).pages.views()
-        self.exposed_layers.add(int(layer))
+        self.exposed_layers.add(self.kv_sources.get(int(layer), int(layer)))
         return views
 
     def catch_up(self) -> None:
@@ -363,7 +372,13 @@ class KVPool:
             self.kv_dtype
         )
         assert not isinstance(layer, Recurrent)
-        pages = partial(Pages, window=layer.window, sink_tokens=layer.sink_tokens, scales=scales)
+        pages = partial(
+            Pages,
+            window=layer.window,
+            sink_tokens=layer.sink_tokens,
+            is_chunked=layer.chunked,
+            scales=scales,
+        )
         if isinstance(layer, Latent):
             return pages(data, 1, tokens, layer.dim, layer.value_dim, is_latent=True)
         dims = layer.head_dim, layer.value_dim or layer.head_dim

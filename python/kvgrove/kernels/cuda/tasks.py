@@ -2,7 +2,8 @@
 
 1. A prefill, and a prefix that enough rows share, go to the tiled kernel, `TILE` tokens a task.
 2. What is left to each row of one token, after any shared prefix, goes to the decode kernel.
-3. Under a window, each loses the positions that none of its tokens sees.
+3. Under a window, each loses the positions that none of its tokens sees. Under chunked attention,
+   a prefill is also cut where a chunk ends, so the kernels need not know about chunks.
 4. Tasks that are too few to fill the GPU are split along the context.
 
 A tree's trunk goes to the tiled kernel too, and each of its branches to the decode kernel.
@@ -58,6 +59,9 @@ class Trunks(NamedTuple):
     length: NDArray[np.int32]
     """How many remain. It may be 0."""
 
+    readers: tuple[NDArray[np.intp], NDArray[np.intp]]
+    """The entry and the token of each node that sees its trunk. Those in a later chunk do not."""
+
 
 class Branches(NamedTuple):
     """One entry for each node whose branch is not empty."""
@@ -75,12 +79,17 @@ class Window(NamedTuple):
 
     size: int = _NO_WINDOW
     sink_tokens: int = 0
+    is_chunked: bool = False
 
     @classmethod
     def of(cls, pages: Pages) -> "Window":
         if pages.window is None or pages.window + pages.sink_tokens >= _NO_WINDOW:
             return cls()
-        return cls(pages.window, pages.sink_tokens)
+        return cls(pages.window, pages.sink_tokens, pages.is_chunked)
+
+    def start(self, position: _Integers) -> _Integers:
+        """Return where the window of each position begins. That may be negative."""
+        return position - position % self.size if self.is_chunked else position + 1 - self.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,11 +114,11 @@ def schedule(rows: Rows, group: int, multiprocessors_per_head: float, window: Wi
     if rows.trees is None:
         tiled = _tiled_spans(rows, counts, group, window)
     else:
-        trunks, branches = split_trees(rows, rows.trees, *window)
+        trunks, branches = split_trees(rows, rows.trees, window)
         counts[trunks.row] -= trunks.num_nodes
         rows = _without_nodes(rows, trunks)
         tiled = _tiled_spans(rows, counts, group, window)
-        tiled = np.concatenate([tiled, _trunk_spans(starts, trunks)])
+        tiled = np.concatenate([tiled, _trunk_spans(trunks)])
     if len(tiled):
         is_prefill = has_several[tiled["row"]]
         span, index = _expand(tiled["num_tokens"])
@@ -199,14 +208,20 @@ def _without_nodes(rows: Rows, trunks: Trunks) -> Rows:
     return replace(rows, seq_lens=lengths, shared_prefixes=rows.shared_prefixes[is_plain])
 
 
-def _trunk_spans(query_starts: _Integers, trunks: Trunks) -> _Tasks:
-    """Return the trunks that are not empty, each cut into runs of at most `TILE` tokens."""
-    tree, index = _expand(_ceil_div(trunks.num_nodes, TILE) * (trunks.length > 0))
-    row, left, end = trunks.row[tree], trunks.num_nodes[tree] - index * TILE, trunks.length[tree]
+def _trunk_spans(trunks: Trunks) -> _Tasks:
+    """Return the trunks' readers, in runs of at most `TILE` consecutive tokens."""
+    tree, token = trunks.readers
+    # Within a run, the token rises by one and the tree stays.
+    (first,) = (np.diff(token + tree, prepend=-2) != 1).nonzero()
+    sizes = np.diff(first, append=len(token))
+    run, index = _expand(_ceil_div(sizes, TILE))
+    first = first[run] + index * TILE
+    tree = tree[first]
+    end = trunks.length[tree]
     return _tasks(
-        row,
-        first_token=query_starts[row + 1] - left,
-        num_tokens=np.minimum(left, TILE),
+        trunks.row[tree],
+        first_token=token[first],
+        num_tokens=np.minimum(sizes[run] - index * TILE, TILE),
         position=end,
         end=end,
         skipped=trunks.skipped[tree],
@@ -232,11 +247,20 @@ def _tiled_spans(rows: Rows, counts: _Integers, group: int, window: Window) -> _
     first_row, num_rows, common = _worth_sharing(rows, group, window).T
     if not len(prefill) and not len(first_row):
         return _NO_TASKS
+    stop = rows.seq_lens[prefill]
+    start, token = stop - counts[prefill], rows.query_starts[prefill]
+    if window.is_chunked:
+        owner, index = _expand((stop - 1) // window.size - start // window.size + 1)
+        chunk = window.start(start)[owner] + index * window.size
+        prefill, token = prefill[owner], (token - start)[owner]
+        start, stop = np.maximum(start[owner], chunk), np.minimum(stop[owner], chunk + window.size)
+        token += start
     row = np.concatenate([prefill, first_row])
-    sizes = np.concatenate([counts[prefill], num_rows])
-    ends = np.concatenate([rows.seq_lens[prefill], common])
+    first_tokens = np.concatenate([token, rows.query_starts[first_row]])
+    sizes = np.concatenate([stop - start, num_rows])
+    ends = np.concatenate([stop, common])
     # Queries that stand at the end of a shared prefix see all of it.
-    positions = np.concatenate([rows.seq_lens[prefill] - counts[prefill], common])
+    positions = np.concatenate([start, common])
 
     whole, index = _expand(_ceil_div(sizes, TILE))
     skipped = index * TILE
@@ -244,7 +268,7 @@ def _tiled_spans(rows: Rows, counts: _Integers, group: int, window: Window) -> _
     position = positions[whole] + skipped
     spans = _tasks(
         row[whole],
-        first_token=rows.query_starts[row[whole]] + skipped,
+        first_token=first_tokens[whole] + skipped,
         num_tokens=num_tokens,
         position=position,
         end=np.minimum(ends[whole], position + num_tokens),
@@ -271,7 +295,7 @@ def _windowed(spans: _Tasks, window: Window) -> _Tasks:
     """Cut out what lies between the sink tokens and the window of each span's first token."""
     if window.size != _NO_WINDOW:
         spans["window"] = window.size
-        spans["skipped"] = np.maximum(0, spans["position"] + 1 - window.size - window.sink_tokens)
+        spans["skipped"] = np.maximum(0, window.start(spans["position"]) - window.sink_tokens)
         spans["position"] -= spans["skipped"]
         spans["end"] -= spans["skipped"]
     return spans
@@ -316,8 +340,8 @@ def _ceil_div(a: _Integers, b: _Integers | int) -> _Integers:
     return -(-a // b)
 
 
-def split_trees(rows: Rows, trees: Trees, window: int, sink_tokens: int) -> tuple[Trunks, Branches]:
-    """Return the trunks and the branches of a step, under a window of this size."""
+def split_trees(rows: Rows, trees: Trees, window: Window) -> tuple[Trunks, Branches]:
+    """Return the trunks and the branches of a step."""
     row = np.flatnonzero(trees.starts < rows.seq_lens)
     start, length, last = trees.starts[row], rows.seq_lens[row], rows.query_starts[row + 1]
     num_nodes = np.minimum(length - start + 1, last - rows.query_starts[row])
@@ -326,9 +350,12 @@ def split_trees(rows: Rows, trees: Trees, window: int, sink_tokens: int) -> tupl
     token = last[tree] + np.arange(len(tree)) - ends[tree]
     masks = trees.masks[token]
     position = np.where(masks == 0, start[tree] - 1, trees.positions[token])
-    window_begin = np.minimum(np.maximum(position + 1 - window, sink_tokens), start[tree])
-    trunk_begin = np.maximum.reduceat(window_begin, ends - num_nodes)
-    skipped = np.maximum(0, trunk_begin - sink_tokens)
+    window_begin = np.minimum(np.maximum(window.start(position), window.sink_tokens), start[tree])
+    # A node sees all of the chunk in which the drafts begin, or nothing before the drafts.
+    common = np.minimum if window.is_chunked else np.maximum
+    trunk_begin = common.reduceat(window_begin, ends - num_nodes)
+    skipped = np.maximum(0, trunk_begin - window.sink_tokens)
+    is_reader = (window_begin <= trunk_begin[tree]) & (skipped < start)[tree]
 
     # A branch is chosen from 64 places where its window begins, and from the 64 of the drafts.
     is_earlier = (trunk_begin[tree] - window_begin)[:, None] > _BITS
@@ -338,6 +365,6 @@ def split_trees(rows: Rows, trees: Trees, window: int, sink_tokens: int) -> tupl
     lengths = is_seen.sum(axis=1)
     kept = lengths > 0
     return (
-        Trunks(row, num_nodes, skipped, start - skipped),
+        Trunks(row, num_nodes, skipped, start - skipped, (tree[is_reader], token[is_reader])),
         Branches(row[tree[kept]], token[kept], lengths[kept], places.astype(np.int32)),
     )
