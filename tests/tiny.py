@@ -6,6 +6,7 @@ import transformers
 VOCAB_SIZE = 256
 CONTEXT = 2048
 WINDOW = 24
+TOP_K = 16
 
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -110,6 +111,13 @@ FAMILIES["dots3_note_text"] = FAMILIES["deepseek_v3"] | {
     "head_dim": 24,
     "first_k_dense_replace": 2,
     "per_layer_config": {},
+}
+# Index scores pass a ReLU, so with few heads they would tie at 0, where stock has no one answer.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": TOP_K}
+FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | _INDEXER
+FAMILIES["glm_moe_dsa"] = FAMILIES["deepseek_v32"] | {
+    "num_hidden_layers": 3,
+    "indexer_types": ["full", "shared", "full"],
 }
 
 

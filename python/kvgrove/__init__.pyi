@@ -57,6 +57,7 @@ from .errors import UnsupportedAdapterError as UnsupportedAdapterError
 from .errors import UnsupportedModelError as UnsupportedModelError
 from .grammar import Grammar as Grammar
 from .layers import Attention as Attention
+from .layers import Indexer as Indexer
 from .layers import Latent as Latent
 from .layers import Recurrent as Recurrent
 from .lora.manager import PeftCacheManager as PeftCacheManager

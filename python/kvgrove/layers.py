@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import torch
 
@@ -12,6 +12,11 @@ from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 
 MAX_HEAD_DIM = 512
 MAX_LATENT_DIM = 1024
+MAX_INDEXER_DIM = 16_384
+MAX_GROUP_SIZE = 1024
+
+INDEX_PIECE_BYTES = 256
+"""An index key that is too wide for a latent's place is stored as heads of so many bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,11 +109,70 @@ class Recurrent:
         checks.set_fields(self, shapes=shapes, dtypes=dtypes)
 
 
-Layer: TypeAlias = Attention | Latent | Recurrent
+@dataclass(frozen=True, slots=True)
+class Indexer:
+    """A layer that stores the keys by which sparse attention selects its tokens.
+
+    The model scores them itself, so they can be any vectors that it wants back in later steps.
+    """
+
+    dim: int
+    """The size of a key, up to 16,384."""
+
+    dtype: torch.dtype
+    """float32, bfloat16 or float16. The keys keep it whatever the cache's dtypes are."""
+
+    _: KW_ONLY
+    window: int | None = None
+    """How many keys a token can read, its own included. `None` is all."""
+
+    group_size: int = 1
+    """How many tokens each key stands for. `pooled` makes the layers for more than one."""
+
+    sink_tokens: ClassVar[int] = 0
+    chunked: ClassVar[bool] = False
+    kv_source: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        checks.instance("dtype", self.dtype, torch.dtype)
+        checks.choice("dtype", self.dtype, torch.float32, torch.bfloat16, torch.float16)
+        checks.set_fields(
+            self,
+            dim=checks.integer("dim", self.dim, 1, MAX_INDEXER_DIM),
+            group_size=checks.integer("group_size", self.group_size, 1, MAX_GROUP_SIZE),
+        )
+        if self.window is not None:
+            window = checks.integer("window", self.window, 1, checks.MAX_TOKEN)
+            checks.set_fields(self, window=window)
+            if self.group_size > 1:
+                raise InvalidArgumentError(f"group_size={self.group_size} allows no window")
+
+    @classmethod
+    def pooled(cls, dim: int, dtype: torch.dtype, group_size: int) -> tuple["Indexer", "Indexer"]:
+        """Return the two layers that keep one key for every `group_size` tokens.
+
+        A model uses only the second. The first is a small window, in which the newest key waits.
+        """
+        size = checks.integer("group_size", group_size, 2, MAX_GROUP_SIZE)
+        return cls(dim, dtype, window=size + 1), cls(dim, dtype, group_size=size)
 
 
-def token_elements(layer: Attention | Latent) -> int:
+Layer: TypeAlias = Attention | Latent | Indexer | Recurrent
+
+
+def token_bytes(layer: Attention | Latent | Indexer, element_bytes: int) -> int:
+    """Return what a layer stores for one token, if a number of K or V has `element_bytes`."""
+    size = layer.dtype.itemsize if isinstance(layer, Indexer) else element_bytes
+    return token_elements(layer) * size
+
+
+def token_elements(layer: Attention | Latent | Indexer) -> int:
     """Return how many numbers a layer stores for one token."""
+    if isinstance(layer, Indexer):
+        # The back ends copy index keys as if they were K and V, of any dtype.
+        size = -(-layer.dim // layer.group_size) * layer.dtype.itemsize
+        unit = torch.float32.itemsize if size <= MAX_LATENT_DIM else 2 * INDEX_PIECE_BYTES
+        return (size + -size % unit) // layer.dtype.itemsize
     if layer.kv_source is not None:
         return 0
     if isinstance(layer, Latent):
@@ -151,7 +215,7 @@ def _check_common_fields(layer: Attention | Latent) -> None:
 
 def _check_kv_source(layers: Sequence[Layer], index: int) -> None:
     layer = layers[index]
-    if isinstance(layer, Recurrent) or (source := layer.kv_source) is None:
+    if isinstance(layer, Recurrent | Indexer) or (source := layer.kv_source) is None:
         return
     if source >= index:
         raise InvalidArgumentError(
@@ -164,6 +228,16 @@ def _check_kv_source(layers: Sequence[Layer], index: int) -> None:
         )
 
 
+def _check_pooled(layers: Sequence[Layer], index: int) -> None:
+    if isinstance(layer := layers[index], Indexer) and layer.group_size > 1:
+        pair = Indexer.pooled(layer.dim, layer.dtype, layer.group_size)
+        if not index or layers[index - 1] != pair[0]:
+            raise InvalidArgumentError(
+                f"layer {index} has group_size={layer.group_size}, so it must be the second of the "
+                "two layers that Indexer.pooled returns, and come right after the first"
+            )
+
+
 def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:
     checked = checks.items("layers", layers)
     if not checked:
@@ -171,8 +245,9 @@ def checked_layers(layers: Iterable[Layer]) -> tuple[Layer, ...]:
     for index, layer in enumerate(checked):
         if not isinstance(layer, Layer):
             raise ArgumentTypeError(
-                "each layer must be an Attention, a Latent or a Recurrent, not "
+                "each layer must be an Attention, a Latent, an Indexer or a Recurrent, not "
                 f"{type(layer).__name__}"
             )
         _check_kv_source(checked, index)
+        _check_pooled(checked, index)
     return checked

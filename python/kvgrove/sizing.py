@@ -20,12 +20,13 @@ from kvgrove import checks
 from kvgrove.config import CacheConfig
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.layers import (
+    Indexer,
     Latent,
     Layer,
     Recurrent,
     checked_layers,
     state_bytes,
-    token_elements,
+    token_bytes,
     window_of,
 )
 
@@ -83,8 +84,9 @@ def adjust_window_sizes(
     they are. Otherwise windows are cut to the greatest length that fits, and to `max_tokens`.
 
     The result holds a sequence of `max_tokens`, or of any length without it. So full attention
-    counts as a window of that length, and is cut like one. Sinks, recurrent state and latents
-    without a window are not cut, and are paid for first. Such latents therefore need `max_tokens`.
+    counts as a window of that length, and is cut like one. Sinks, recurrent state, indexers and
+    latents without a window are not cut, and are paid for first. Latents and indexers without a
+    window therefore need `max_tokens`.
 
     With `tokens_per_block`, the result fits a cache of such blocks. Without, tokens are counted
     exactly, with no rounding to blocks and no padding.
@@ -93,9 +95,10 @@ def adjust_window_sizes(
     budget = checks.byte_size("max_bytes", max_bytes)
     if max_tokens is not None:
         length = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKEN)
-    elif any(isinstance(layer, Latent) and not layer.window for layer in given):
+    elif uncut := [x for x in given if isinstance(x, Latent | Indexer) and not x.window]:
+        kind = "a latent layer" if isinstance(uncut[0], Latent) else "an indexer"
         raise InvalidArgumentError(
-            "a latent layer has no window to cut, so max_tokens must say how long sequences get"
+            f"{kind} has no window to cut, so max_tokens must say how long sequences get"
         )
     else:
         length = checks.MAX_TOKEN
@@ -156,14 +159,13 @@ class Grouping:
     """The numbers that a block has room for, for each token. A smaller group leaves some unused."""
 
 
-def group_layers(layers: Sequence[Layer]) -> Grouping:
+def group_layers(layers: Sequence[Layer], element_bytes: int) -> Grouping:
     """Return the fewest groups that pad no kind by over a 64th, or else those that pad least."""
     kinds: defaultdict[tuple[int, int, bool], dict[int, int]] = defaultdict(dict)
     for index, layer in enumerate(layers):
         if not isinstance(layer, Recurrent) and layer.kv_source is None:
-            kinds[layer.window or 0, layer.sink_tokens, layer.chunked][index] = token_elements(
-                layer
-            )
+            kind = layer.window or 0, layer.sink_tokens, layer.chunked
+            kinds[kind][index] = token_bytes(layer, element_bytes) // element_bytes
     widest = max((max(sizes.values()) for sizes in kinds.values()), default=0)
     shares = {
         -(-sum(sizes.values()) // count)
@@ -214,7 +216,7 @@ class Costs:
     @staticmethod
     def of(layers: Sequence[Layer], element_bytes: int, tokens_per_block: int) -> "Costs":
         tokens = CacheConfig(tokens_per_block=tokens_per_block).tokens_per_block
-        grouping = group_layers(layers)
+        grouping = group_layers(layers, element_bytes)
         return Costs(
             groups=grouping.groups,
             tokens_per_block=tokens,
@@ -261,7 +263,7 @@ class Costs:
 
 
 def _cut(layer: Layer, length: int, limit: int) -> Layer:
-    if isinstance(layer, Recurrent) or (isinstance(layer, Latent) and not layer.window):
+    if isinstance(layer, Recurrent | Indexer) or (isinstance(layer, Latent) and not layer.window):
         return layer
     return replace(layer, window=limit) if (layer.window or length) > limit else layer
 
@@ -272,4 +274,4 @@ def _exact_bytes(layer: Layer, length: int, element_bytes: int) -> int:
         return state_bytes([layer])
     if layer.window:
         length = layer.window + layer.sink_tokens
-    return length * token_elements(layer) * element_bytes
+    return length * token_bytes(layer, element_bytes)

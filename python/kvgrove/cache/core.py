@@ -28,7 +28,7 @@ from kvgrove.cache.sequence import Sequence
 from kvgrove.cache.tiers import Tiers
 from kvgrove.config import CacheConfig
 from kvgrove.errors import CacheFullError, InvalidArgumentError
-from kvgrove.layers import Latent, Layer, Recurrent
+from kvgrove.layers import Indexer, Latent, Layer, Recurrent
 from kvgrove.storage.pool import KVPool
 from kvgrove.storage.transfers import Job, Transfer
 from kvgrove.stores.client import StoreClient
@@ -269,6 +269,8 @@ def _identity(model_id: ModelId, pool: KVPool) -> bytes:
 def _describe(layer: Layer) -> list[object]:
     if isinstance(layer, Recurrent):
         return ["recurrent", layer.shapes, list(map(str, layer.dtypes))]
+    if isinstance(layer, Indexer):
+        return ["indexer", layer.dim, str(layer.dtype), layer.window, layer.group_size]
     if layer.kv_source is not None:
         return ["shared", layer.kv_source]
     window: list[object] = [layer.window, layer.sink_tokens] if layer.window else []

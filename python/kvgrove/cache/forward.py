@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from kvgrove import checks
 from kvgrove.cache.inputs import NativeIntegers, require_dense
 from kvgrove.cache.metadata import AttentionMetadata
+from kvgrove.cache.sparse import MAX_TOP_K, Scorer, SparseStep
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, StaleStepError
 from kvgrove.kernels.backend import StepKernels, StepKind, is_capturing
-from kvgrove.layers import Recurrent
+from kvgrove.layers import Indexer, Recurrent
 from kvgrove.storage.memory import Arrays, Frame
 from kvgrove.storage.pool import KVPool, LayerLocation, State
 
@@ -71,6 +72,7 @@ class ForwardStep:
         self._more_logits: NDArray[np.int64] | None = None
         self._tables: dict[Hashable, torch.Tensor] = {}
         self._states: dict[int, tuple[State, State]] = {}
+        self._sparse: SparseStep | None = None
         self._exposed_groups: set[int] = set()
         """The groups whose slots the model has asked for, to write to with kernels of its own."""
 
@@ -187,9 +189,38 @@ class ForwardStep:
         return self._tables[key]
 
     def write(self, layer: int, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
-        """Store the step's K and V, each `[tokens, kv heads, dim]`. A latent needs no `v`."""
+        """Store the step's K and V, each `[tokens, kv heads, dim]`. A latent needs no `v`.
+
+        An `Indexer` takes only `k`, as `[tokens, dim]`. If it is pooled, a row of `k` counts only
+        where its token is the last of a group.
+        """
         with self._lock:
-            self._write(layer, *self.planned(layer), k, v)
+            if isinstance(self._pool.layers[self._pool.checked_index(layer)], Indexer):
+                self._write_index_keys(int(layer), k, v)
+            else:
+                self._write(layer, *self.planned(layer), k, v)
+
+    def select(self, layer: int, score: Scorer, top_k: int) -> torch.Tensor:
+        """Return int32 `[tokens, top_k]`: the best keys of an `Indexer` that each token sees.
+
+        `score(tokens, keys)` is called for a bounded number of queries at a time. It gets int64
+        `[runs, length]` places among the step's tokens and each run's `[runs, n, dim]` keys, and
+        returns `[runs, length, n]`. Ties go to the earlier key, and -1 fills what is left.
+        """
+        with self._lock:
+            if not callable(score):
+                raise ArgumentTypeError(f"score must be callable, not {type(score).__name__}")
+            top_k = checks.integer("top_k", top_k, 1, MAX_TOP_K)
+            return self.sparse().select(self._written_indexer(layer), score, top_k)
+
+    def gather(self, layer: int, indices: torch.Tensor) -> torch.Tensor:
+        """Return an `Indexer`'s keys for `[tokens, n]` indices, as `[tokens, n, dim]`.
+
+        A key that its token does not see, such as that of -1, is zero.
+        """
+        with self._lock:
+            sparse, layer = self.sparse(), self._written_indexer(layer)
+            return sparse.gather_for_all(layer, sparse.checked_indices(indices))
 
     def attend(
         self,
@@ -201,6 +232,8 @@ class ForwardStep:
         scale: float | None = None,
         softcap: float | None = None,
         sinks: torch.Tensor | None = None,
+        indices: torch.Tensor | None = None,
+        entries: int | None = None,
     ) -> torch.Tensor:
         """Store K and V, then attend causally over each row's history, or the layer's window of it.
 
@@ -210,9 +243,20 @@ class ForwardStep:
         score for each query head, whose value is zero. No gradient flows through the result.
 
         A layer with a `kv_source` takes no `k` or `v`, and must come after that layer in the step.
+
+        With `[tokens, n]` `indices`, a token attends only to those of the positions that it sees.
+        With `entries`, a latent attends to its whole window and also to the keys of that `Indexer`:
+        to those in `indices`, or without them, to all.
         """
         with self._lock:
             kernels, location = self.planned(layer)
+            if isinstance(self._pool.layers[layer], Indexer):
+                raise InvalidArgumentError(f"layer {layer} is an Indexer, which has no attention")
+            if indices is not None:
+                indices = self.sparse().checked_indices(indices)
+            if entries is not None:
+                entries = self._written_indexer(entries)
+                self.sparse().check_entries(layer, entries)
             kv_heads, dim = location.pages.num_heads, location.pages.key_dim
             heads = q.shape[1] if isinstance(q, torch.Tensor) and q.ndim == 3 else kv_heads
             if heads == 0 or heads % kv_heads:
@@ -228,7 +272,9 @@ class ForwardStep:
                 self._share(int(layer), location)
             else:
                 self._write(layer, kernels, location, k, v)
-            return kernels.attend(location.index_in_group, q, scale, softcap, sinks)
+            if indices is None and entries is None:
+                return kernels.attend(location.index_in_group, q, scale, softcap, sinks)
+            return self.sparse().attend(int(layer), q, indices, entries, scale, softcap, sinks)
 
     def state(self, layer: int) -> tuple[State, State]:
         """Return a recurrent layer's state before the step, and the tensors for the one after it.
@@ -260,6 +306,19 @@ class ForwardStep:
         if (kernels := self.kernels.get(group := location.group)) is None:
             kernels = self.kernels[group] = pool.kernels[group].plan(metadata.kernel_rows(group))
         return kernels, location
+
+    def sparse(self) -> SparseStep:
+        """Return the step's access to single tokens, ready for use on the current stream."""
+        metadata, pool = self.metadata, self._pool
+        pool.require_bytes()
+        if is_capturing():
+            raise InvalidArgumentError(
+                "a CUDA graph cannot capture sparse attention, whose shapes follow the contexts"
+            )
+        pool.catch_up()
+        if self._sparse is None:
+            self._sparse = SparseStep(metadata, pool)
+        return self._sparse
 
     def run_layers(
         self, indices: range, run: Callable[[list[tuple[int, StepKernels, LayerLocation]]], None]
@@ -393,7 +452,7 @@ class ForwardStep:
             attributes = vars(self)
             for name in attributes.keys() & _CACHED:
                 del attributes[name]
-            self._tables, self.kernels, self._states = {}, {}, {}
+            self._tables, self.kernels, self._states, self._sparse = {}, {}, {}, None
 
     def _write(
         self,
@@ -419,6 +478,24 @@ class ForwardStep:
             self.frame.captured_layers.add(int(layer))
         if self.hooks is not None:
             self.hooks.after_layer(layer)
+
+    def _write_index_keys(self, layer: int, k: torch.Tensor, v: torch.Tensor | None) -> None:
+        sparse = self.sparse()
+        keys, layers = sparse.checked_keys(layer, k, v), sparse.layers_of(layer)
+        if self.hooks is not None:
+            for each in layers:
+                self.hooks.before_layer(each)
+        sparse.write(layer, keys)
+        self.written_layers.update(layers)
+        if self.hooks is not None:
+            for each in layers:
+                self.hooks.after_layer(each)
+
+    def _written_indexer(self, layer: int) -> int:
+        self.sparse().indexer(layer)
+        if int(layer) not in self.written_layers:
+            raise InvalidArgumentError(f"layer {layer} must be written in a step before it is read")
+        return int(layer)
 
     def _share(self, layer: int, location: LayerLocation) -> None:
         """Raise unless the K and V that a layer reads from another may have been written."""
@@ -489,6 +566,8 @@ class ForwardStep:
         for kernels in self.kernels.values():
             if (flags := kernels.non_finite_flags) is not None:
                 found.append(flags != 0)
+        if self._sparse is not None and (flags := self._sparse.non_finite_flags) is not None:
+            found.append(flags.clone())
         for layer in (
             self._unwritten_layers() if len(self.written_layers) < len(pool.layers) else ()
         ):

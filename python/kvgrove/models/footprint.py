@@ -1,11 +1,12 @@
 """What a model keeps in the cache, found from its config alone."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from kvgrove.kernels.backend import DTYPES
-from kvgrove.layers import Layer, Recurrent, token_elements
+from kvgrove.layers import Indexer, Layer, Recurrent, token_bytes
 from kvgrove.models.hf import redirect
 from kvgrove.models.loader import checking, locate, read_config
 from kvgrove.models.probe import probe
@@ -44,13 +45,15 @@ def read_footprint(source: str, dtype: str | None = None) -> Footprint:
             found = probe(module.eval())
     wanted: torch.dtype = getattr(torch, dtype)
     layers = tuple(_in_dtype(layer, wanted) for layer in found.layers)
-    elements = sum(token_elements(layer) for layer in layers if not isinstance(layer, Recurrent))
+    size = sum(token_bytes(x, wanted.itemsize) for x in layers if not isinstance(x, Recurrent))
     max_context = found.limit.positions if found.limit else None
-    return Footprint(elements * wanted.itemsize, dtype, layers, max_context)
+    return Footprint(size, dtype, layers, max_context)
 
 
 def _in_dtype(layer: Layer, dtype: torch.dtype) -> Layer:
     """Give `dtype` to the states that were probed in bfloat16. Those in float32 stay so."""
+    if isinstance(layer, Indexer) and layer.dtype == torch.bfloat16:
+        return replace(layer, dtype=dtype)
     if not isinstance(layer, Recurrent):
         return layer
     return Recurrent(

@@ -20,11 +20,12 @@ import torch
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
-from kvgrove.models import gpu_fused, query_scaling
+from kvgrove.models import gpu_fused, query_scaling, sparse
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
+from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedForward, Stack
 from kvgrove.models.recurrent import Mixer, find_mixers
 from kvgrove.models.weights import SharedWeights, replace_weights
@@ -38,7 +39,7 @@ PAGED = "kvgrove"
 PROBED = "kvgrove_probe"  # `PAGED`, with masks that say which window they stand for.
 
 
-class Handler(Protocol):
+class Handler(sparse.IndexHandler, Protocol):
     """Serves the layers of one pass, in the order in which they run."""
 
     def attend(
@@ -57,11 +58,16 @@ class Handler(Protocol):
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 
+def _current_handler() -> Handler | None:
+    return _handler.get()
+
+
 def redirect(module: "PreTrainedModel") -> None:
     """Make the mixers and latents of `module` reach the handler. Call it once for a module."""
     for mixer in find_mixers(module):
         vars(mixer.module)["forward"] = partial(_mix, mixer)
     query_scaling.redirect(module)
+    sparse.redirect(module, _current_handler)
     for part in module.modules():
         if _can_fold(part):
             vars(part)["expand_kv"] = partial(_expand_kv, cast(Any, part).expand_kv)
@@ -114,6 +120,8 @@ def _attention(
     options["attention_mask"], options["given_kv"] = attention_mask, (key, value)
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
+    if sparse.take_selection(options) and key is value:
+        return handler.attend(query, key, None, options | {"value_dim": key.shape[-1]})[None], None
     if "expand_kv" not in vars(module):
         return handler.attend(query, key, value, options)[None], None
 
@@ -221,14 +229,27 @@ class _StepHandler:
     ) -> torch.Tensor:
         layer, sinks = self._next_layer(), options.get("s_aux")
         scale, softcap = options.get("scaling"), options.get("softcap")
+        has_indices, entries = options.get("indices") is not None, options.get("entries")
 
-        def attend(step: ForwardStep, *qkv: torch.Tensor) -> torch.Tensor:
-            return step.attend(layer, *qkv, scale=scale, softcap=softcap, sinks=sinks)
+        def attend(step: ForwardStep, *tensors: Any) -> torch.Tensor:
+            *qkv, indices = tensors if has_indices else (*tensors, None)
+            return step.attend(
+                layer, *qkv, scale=scale, softcap=softcap, sinks=sinks, indices=indices, entries=entries
+            )
 
         is_shared = layer < len(self._layers) and kv_source_of(self._layers[layer]) is not None
         tensors = (q,) if is_shared else (q, k, v)
         by_token = [x[0].transpose(0, 1) for x in tensors if x is not None]
+        if has_indices:
+            by_token.append(options["indices"][0])
         return self._step.run_eagerly(attend, *by_token)
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        layers = [self._next_layer() for _ in indexer.layers]
+        run = partial(indexer.run_packed, layers[0], arguments)
+        return layers[-1], self._step.run_eagerly(run, *tensors)
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         run = partial(mixer.run_packed, self._next_layer())

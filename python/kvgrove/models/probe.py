@@ -6,16 +6,19 @@ So one pass runs on a few tokens, with zeros for attention's output, and each ca
 layer, run a layer twice, or have attention and a mixer side by side.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
-from kvgrove.layers import Attention, Latent, Layer, Recurrent
+from kvgrove.layers import Attention, Indexer, Latent, Layer, Recurrent
 from kvgrove.models.hf import PAGED, PROBED, forward_packed, select_attention
+from kvgrove.models.indexer import Arguments, IndexerForward
+from kvgrove.models.indexer_check import check_indexers
 from kvgrove.models.recurrent import RECURRENT_LAYER_TYPES, Mixer, recurrent_layers
+from kvgrove.models.sparse import SPARSE_LAYER_TYPES, SelectionProbe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -68,6 +71,8 @@ def probe(module: "PreTrainedModel") -> ModelProbe:
         raise UnsupportedModelError("it ignores logits_to_keep")
 
     limit = min((*context_limits(module.config, handler.extents), *handler.limits), default=None)
+    handler.selections.require_all(module.config)
+    check_indexers(handler.selections.calls, limit and limit.positions)
     layers = tuple(_without_unused_window(limit, layer) for layer in handler.layers)
     return ModelProbe(layers, next(iter(handler.dtypes), module.dtype), limit, logits.shape[-1])
 
@@ -80,11 +85,13 @@ class _ProbeHandler:
         self.dtypes: set[torch.dtype] = set()
         self.limits: list[ContextLimit] = []
         self.extents: set[MaskExtent] = set()
+        self.selections = SelectionProbe()
         self._stored: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, options: dict[str, Any]
     ) -> torch.Tensor:
+        self.selections.accept(options)
         _check_call(q, k, options)
         window, chunk = extent = extent_of(options["attention_mask"])
         self.extents.add(extent)
@@ -103,6 +110,13 @@ class _ProbeHandler:
         self.layers.append(replace(layer, kv_source=self._find_source(layer, options["given_kv"])))
         self.dtypes.update(tensor.dtype for tensor in (q, k, v) if tensor is not None)
         return q.new_zeros(_TOKENS, q.shape[1], value_dim)
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        selection = self.selections.index(indexer, arguments, tensors)
+        self.layers += indexer.layers
+        return len(self.layers) - 1, selection
 
     def _find_source(self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor]) -> int | None:
         """Return the earlier layer of the same kind that was given these very tensors, if any."""
@@ -141,7 +155,7 @@ def _check_call(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> No
 
 def _without_unused_window(limit: ContextLimit | None, layer: Layer) -> Layer:
     """Drop a layer's window if the context can never outgrow it."""
-    if limit and not isinstance(layer, Recurrent) and (layer.window or 0) >= limit.positions:
+    if limit and not isinstance(layer, Recurrent | Indexer) and (layer.window or 0) >= limit.positions:
         return replace(layer, window=None, chunked=False)
     return layer
 
@@ -214,6 +228,7 @@ def refuse_by_config(config: "PreTrainedConfig") -> None:
     if (
         unknown := layer_types
         - _CAUSAL_LAYER_TYPES
+        - SPARSE_LAYER_TYPES
         - RECURRENT_LAYER_TYPES
         - _STATELESS_LAYER_TYPES
     ):

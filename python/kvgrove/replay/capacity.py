@@ -17,7 +17,7 @@ import torch
 
 from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.errors import InvalidArgumentError
-from kvgrove.layers import Layer, Recurrent, state_bytes, token_elements, window_of
+from kvgrove.layers import Attention, Indexer, Latent, Layer, Recurrent, state_bytes, token_elements, window_of
 from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, StepCost, simulate
 from kvgrove.replay.conversations import Conversation, SamplingCaller
 from kvgrove.sizing import Costs, group_layers
@@ -165,7 +165,7 @@ class Experiment:
                     f"a {name} of {tokens:,} tokens is too small for a block at a scale of "
                     f"{self.scale:,}"
                 )
-        if (size + host) // block * len(group_layers(layers).groups) > MAX_BLOCKS:
+        if (size + host) // block * len(group_layers(layers, _ELEMENT_BYTES).groups) > MAX_BLOCKS:
             raise InvalidArgumentError(
                 f"{variant.size_tokens + variant.host_tokens:,} tokens of memory are over "
                 f"{MAX_BLOCKS:,} blocks at a scale of {self.scale:,}, which is too many to simulate"
@@ -192,19 +192,19 @@ class Experiment:
 
     def _scaled_layers(self) -> list[Layer]:
         layers: list[Layer] = [
-            replace(
-                layer,
-                window=layer.window and math.ceil(layer.window / self.scale),
-                sink_tokens=math.ceil(layer.sink_tokens / self.scale),
-            )
-            for layer in self.layers
-            if not isinstance(layer, Recurrent)
+            self._scaled(layer) for layer in self.layers if not isinstance(layer, Recurrent)
         ]
         # A state takes the memory of as many real tokens as it does in the model.
         if state_tokens := state_bytes(self.layers) / self.token_bytes / self.scale:
             elements = math.ceil(state_tokens * _token_bytes(layers) / _ELEMENT_BYTES)
             layers.append(Recurrent([[elements]], [torch.float32]))
         return layers
+
+    def _scaled(self, layer: Attention | Latent | Indexer) -> Layer:
+        window = layer.window and math.ceil(layer.window / self.scale)
+        if isinstance(layer, Indexer):  # Only its size matters here.
+            return Indexer(token_elements(layer), torch.float32, window=window)
+        return replace(layer, window=window, sink_tokens=math.ceil(layer.sink_tokens / self.scale))
 
 
 def _token_bytes(layers: Sequence[Layer]) -> int:

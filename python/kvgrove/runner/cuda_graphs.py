@@ -20,6 +20,7 @@ from kvgrove.cache.forward import ForwardStep
 from kvgrove.cache.metadata import MAX_PADDED_ROWS, AttentionMetadata, padded_columns
 from kvgrove.errors import ArgumentTypeError
 from kvgrove.kernels.backend import RAGGED_TABLES, StepKind
+from kvgrove.layers import Indexer
 from kvgrove.lora.layers import FixedStacks, Stacks
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.protocol import Model
@@ -226,7 +227,8 @@ def new_graph_runner(
         by_kind = {StepKind.DECODE: sizes or []}
         if sizes is None:
             _log.info("the model runs code of yours, so it gets CUDA graphs only with cuda_graphs=")
-    if limits.has_connector:  # Its hooks run in each layer of each step.
+    # A connector's hooks run in each layer of each step, and an indexer's shapes follow the contexts.
+    if limits.has_connector or any(isinstance(layer, Indexer) for layer in pool.layers):
         by_kind = {"piecewise": by_kind.get("piecewise", [])}
     return CudaGraphRunner(model, pool, by_kind) if any(by_kind.values()) else None
 

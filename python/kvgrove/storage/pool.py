@@ -16,7 +16,8 @@ from kvgrove._native import MAX_BLOCKS
 from kvgrove.config import CacheConfig
 from kvgrove.errors import DeviceError, EngineClosedError, InvalidArgumentError
 from kvgrove.kernels.backend import FP8, Kernels, Pages, kernels_for, require_alive
-from kvgrove.layers import Latent, Layer, Recurrent, kv_source_of, state_bytes, token_elements
+from kvgrove.kernels.sparse import index_pages, reinterpreted
+from kvgrove.layers import Indexer, Latent, Layer, Recurrent, kv_source_of, state_bytes, token_bytes
 from kvgrove.sizing import Group, element_bytes, group_layers
 from kvgrove.storage.host import HostPool
 from kvgrove.storage.memory import Frames, Planes, free_bytes, free_host_bytes, usable_bytes
@@ -206,7 +207,7 @@ class KVPool:
         self.frames = Frames(device if self._is_cuda else torch.device("cpu"))
 
         # The core needs some group. Without attention layers it is one that takes no bytes.
-        self.groups = group_layers(layers).groups or (Group((), None, 0),)
+        self.groups = group_layers(layers, self._element_bytes).groups or (Group((), None, 0),)
         widths, offsets = _lay_out(
             [[self._width(layer) for layer in group.layers] for group in self.groups]
         )
@@ -231,7 +232,8 @@ class KVPool:
 
         if self.blocks.mover is not None:
             pages = (
-                [self.locations[layer].pages for layer in group.layers] for group in self.groups
+                [reinterpreted(self.locations[layer].pages, self.kv_dtype) for layer in group.layers]
+                for group in self.groups
             )
             self.kernels = [kernels_for(own, dtype) for own in pages]
 
@@ -286,7 +288,7 @@ class KVPool:
     def non_finite(self, layer: int, slots: NDArray[np.int64]) -> torch.Tensor:
         """Return for each slot whether any of a layer's K and V in it is NaN or infinite."""
         blocks, offsets = self.upload(np.stack(np.divmod(slots, self.tokens_per_block)))
-        mask = _NON_FINITE_BITS[self.kv_dtype]
+        mask = _NON_FINITE_BITS[self.locations[layer].pages.data.dtype]
         keys, values = (
             bits[blocks, offsets].flatten(1) & mask == mask for bits in self._bits(layer)
         )
@@ -358,19 +360,19 @@ class KVPool:
         return torch.from_numpy(array if self.is_meta else array.copy())
 
     def _bits(self, layer: int) -> list[torch.Tensor]:
-        dtype = _INTEGERS[self._element_bytes]
-        return [view.view(dtype) for view in self.locations[layer].pages.views()]
+        return [view.view(_INTEGERS[view.itemsize]) for view in self.locations[layer].pages.views()]
 
     def _width(self, index: int) -> int:
         layer = self.layers[index]
         assert not isinstance(layer, Recurrent)
-        return token_elements(layer) * self.tokens_per_block * self._element_bytes
+        return token_bytes(layer, self._element_bytes) * self.tokens_per_block
 
     def _pages(self, index: int, plane: int, offset: int) -> Pages:
         layer, tokens, scales = self.layers[index], self.tokens_per_block, self.scales[index]
-        data = self.blocks.tensors[plane][:, offset : offset + self._width(index)].view(
-            self.kv_dtype
-        )
+        raw = self.blocks.tensors[plane][:, offset : offset + self._width(index)]
+        if isinstance(layer, Indexer):
+            return index_pages(raw, layer, tokens)
+        data = raw.view(self.kv_dtype)
         assert not isinstance(layer, Recurrent)
         pages = partial(
             Pages,
