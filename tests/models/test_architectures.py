@@ -84,7 +84,7 @@ async def test_chunked_and_then_from_disk(case, tmp_path):
 
 
 async def test_from_the_host(case):
-    async with case.engine(max_tokens=320, state_slots=12, host_bytes="8MiB") as engine:
+    async with case.engine(max_tokens=320, state_slots=12, host_bytes="64MiB") as engine:
         await case.ask(engine)
         for seed in range(10, 18):
             await engine.generate(random_tokens(150, seed), greedy(2))
@@ -92,7 +92,7 @@ async def test_from_the_host(case):
         assert engine.cache.stats().tiers["host"].hit_tokens > 2 * WINDOW
 
 
-@pytest.mark.parametrize("host_bytes", [0, "8MiB"], ids=["recomputed", "suspended"])
+@pytest.mark.parametrize("host_bytes", [0, "64MiB"], ids=["recomputed", "suspended"])
 async def test_preempted(case, host_bytes):
     async with case.engine(max_tokens=256, step_tokens=128, host_bytes=host_bytes) as engine:
         # Each kind runs by itself, so that each is preempted. Salts keep the requests apart.

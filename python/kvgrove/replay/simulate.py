@@ -21,7 +21,7 @@ def replay_hits(workload: Workload, config: CacheConfig) -> Iterator[int]:
     room = workload.total_tokens + len(workload.prompts) * tokens_per_block
     blocks = min(config.max_tokens or room, room) // tokens_per_block
     native = CacheHandle(
-        config, (blocks, 0, 0, 0), [(None, 0)], None, b"", weakref.ref(time.monotonic)
+        config, (blocks, 0, 0, 0), [(None, 0, False)], None, b"", weakref.ref(time.monotonic)
     )
     for prompt in workload.prompts:
         if prompt.length > blocks * tokens_per_block:
