@@ -119,6 +119,36 @@ FAMILIES["glm_moe_dsa"] = FAMILIES["deepseek_v32"] | {
     "num_hidden_layers": 3,
     "indexer_types": ["full", "shared", "full"],
 }
+FAMILIES["qwen4_text"] = FAMILIES["qwen3_next"] | {
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 32,
+    "indexer_head_dim": 16,
+    "indexer_budget": TOP_K,
+}
+FAMILIES["deepseek_v4"] = (
+    _EXPERTS
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 20},
+        "index_topk": TOP_K // 4,
+        "sliding_window": WINDOW // 2,
+        "head_dim": 32,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "n_routed_experts": 4,
+        "num_hash_layers": 0,
+    }
+)
 
 
 def tiny_model(family, *, seed=0, **config_overrides):

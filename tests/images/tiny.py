@@ -61,6 +61,17 @@ FAMILIES = {
         "vision_config": _VIT | {"model_type": "pixtral", "head_dim": 16, "image_size": 64},
         "image_token_id": IMAGE,
     },
+    "mistral_large4": {
+        "text_config": _TEXT
+        | TEXT_FAMILIES["deepseek_v32"]
+        | {
+            "num_hidden_layers": 4,
+            "indexer_types": ["full", "shared", "full", "full"],
+            "kv_source_layers": [0, 0, 0, 3],
+        },
+        "vision_config": _VIT | {"head_dim": 16, "image_size": 64},
+        "image_token_id": IMAGE,
+    },
     "qwen2_5_vl": _QWEN_TOKENS
     | {
         "text_config": _TEXT | {"rope_parameters": _AXES},

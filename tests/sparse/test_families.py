@@ -1,0 +1,50 @@
+"""Through an engine, models with indexers equal stock on prompts of several times their top-k."""
+
+import pytest
+import torch
+import transformers
+
+import kvgrove as kg
+from tests.beams.oracles import stock_search
+from tests.images.tiny import tiny_image_model
+from tests.models import test_architectures as common
+from tests.models.test_architectures import NEW_TOKENS, PROMPTS, SEARCH, Case
+from tests.support import greedy
+from tests.tiny import stock_greedy, tiny_model
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(transformers.cache_utils, "DynamicCompressedLayer"),
+    reason="the indexers of this transformers keep their keys in another way",
+)
+
+FAMILIES = ["deepseek_v32", "glm_moe_dsa", "mistral_large4", "qwen4_text", "deepseek_v4"]
+
+
+def build(family):
+    return (tiny_image_model if family == "mistral_large4" else tiny_model)(family)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request, device):
+    model = build(request.param).to(device)
+    tokens = stock_greedy(model, PROMPTS[0], NEW_TOKENS)
+    return Case(model, tokens, stock_search(model, PROMPTS[1], SEARCH))
+
+
+test_cold_on_a_hit_and_in_a_second_turn = common.test_cold_on_a_hit_and_in_a_second_turn
+test_chunked_and_then_from_disk = common.test_chunked_and_then_from_disk
+test_from_the_host = common.test_from_the_host
+test_preempted = common.test_preempted
+
+
+async def test_with_drafts(case):
+    near = build(case.model.config.model_type).to(case.model.device)
+    head = near.get_output_embeddings().weight.data
+    head += 0.03 * torch.randn(head.shape, generator=torch.Generator().manual_seed(0)).to(head)
+    cache = kg.CacheConfig(max_tokens=1024, state_slots=32)
+    async with kg.Engine.from_pretrained(
+        case.model, cache=cache, speculative=kg.ModelDraft(near, 5)
+    ) as engine:
+        result = await engine.generate(PROMPTS[0], greedy(NEW_TOKENS))
+    assert result.outputs[0].token_ids == case.tokens
+    assert 5 < engine.stats().accepted_tokens < engine.stats().draft_tokens
