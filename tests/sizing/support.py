@@ -26,7 +26,7 @@ def random_layers(rng, *, latents=True, state=True):
 
 def counted_peaks(layers, length, block, itemsize=4):
     """Return the most bytes held so far at each position, from the positions that it sees."""
-    grouping, peaks = group_layers(layers), [0]
+    grouping, peaks = group_layers(layers, itemsize), [0]
     for position in range(length):
         held = {
             (group, seen // block)

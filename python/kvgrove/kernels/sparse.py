@@ -92,4 +92,6 @@ def attend_gathered(
 
 def _vector_view(pages: Pages) -> torch.Tensor:
     """Return `[blocks, tokens, pieces, piece]`. A vector too wide for a latent is cut in pieces."""
-    return pages.data.unflatten(1, (-1, pages.tokens_per_block, pages.key_dim)).transpose(1, 2)
+    return pages.data.view(len(pages.data), -1, pages.tokens_per_block, pages.key_dim).transpose(
+        1, 2
+    )

@@ -8,7 +8,7 @@ a row for each wanted logit.
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
@@ -20,6 +20,7 @@ from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import UnsupportedAdapterError
 from kvgrove.lora.loader import Factors, Target, Targets, Weights
 from kvgrove.models.hf import TransformersModel, forward_packed
+from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedEmbedding, AdaptedForward, Stack, StackLayout
 from kvgrove.models.protocol import Model
 from kvgrove.models.recurrent import Mixer
@@ -276,3 +277,9 @@ class _NoCacheHandler:
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         return mixer.run(hidden)[0]
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        indexer.call_from_start(arguments, tensors, None)
+        return 0, tensors[0].new_zeros((1, 1), dtype=torch.int32)

@@ -232,9 +232,15 @@ class _StepHandler:
         has_indices, entries = options.get("indices") is not None, options.get("entries")
 
         def attend(step: ForwardStep, *tensors: Any) -> torch.Tensor:
-            *qkv, indices = tensors if has_indices else (*tensors, None)
+            qkv, indices = (tensors[:-1], tensors[-1]) if has_indices else (tensors, None)
             return step.attend(
-                layer, *qkv, scale=scale, softcap=softcap, sinks=sinks, indices=indices, entries=entries
+                layer,
+                *qkv,
+                scale=scale,
+                softcap=softcap,
+                sinks=sinks,
+                indices=indices,
+                entries=entries,
             )
 
         is_shared = layer < len(self._layers) and kv_source_of(self._layers[layer]) is not None

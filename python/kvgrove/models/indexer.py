@@ -23,7 +23,7 @@ from kvgrove.models.lora import regrouped
 
 
 class Arguments:
-    """A call without its mask, its cache and its tensors, each of which has a row for each token."""
+    """A call without its mask, its cache and its tensors, which have a row for each token."""
 
     def __init__(self, leaves: list[Any], structure: Any) -> None:
         self._structure = structure
@@ -44,7 +44,7 @@ class Update(NamedTuple):
     """`[rows, keys, tokens, width]`: what each key was pooled from. Its own group comes last."""
 
 
-class Stopped(Exception):  # noqa: N818
+class Stopped(Exception):
     """Ends a module's `forward` once it has made its keys."""
 
 
@@ -91,8 +91,8 @@ class StableTopK(torch.overrides.TorchFunctionMode):
 def _stable_topk(
     scores: torch.Tensor, /, k: int, dim: int = -1, largest: bool = True, **_: bool
 ) -> Any:
-    ordered = scores.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+    values, indices = scores.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 class IndexerForward:
@@ -140,7 +140,7 @@ class IndexerForward:
             self.layers = tail, *Indexer.pooled(keys.shape[2], keys.dtype, group_size)
         if self.selects:
             cache = _Cache(lambda update: update.keys, None)
-            indices = self.call(arguments, row, counts, cache)
+            indices = self.call_from_start(arguments, tensors, cache)
             if (
                 len(cache.updates) != 1
                 or not isinstance(indices, torch.Tensor)
@@ -161,6 +161,13 @@ class IndexerForward:
     ) -> Any:
         """Run on `[rows, length, ...]` tensors. `counts` is the running number of tokens."""
         return self.forward(**arguments.with_tensors(tensors), attention_mask=counts, cache=cache)
+
+    def call_from_start(
+        self, arguments: Arguments, tensors: Sequence[torch.Tensor], cache: object
+    ) -> Any:
+        """Run on `[tokens, ...]` tensors, as on one whole sequence."""
+        row = [tensor[None] for tensor in tensors]
+        return self.call(arguments, row, _counts_from_zero(tensors[0]), cache)
 
     def run_packed(
         self, first_layer: int, arguments: Arguments, step: ForwardStep, *tensors: torch.Tensor

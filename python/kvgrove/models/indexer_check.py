@@ -89,7 +89,7 @@ def _compare_entries(
             choice = (counts[:, 1:, None] // size - 1) // 2
             expected = _as_mask(choice[0], length // size)
             hooks.enter_context(indexer.register_forward_hook(lambda *_: choice))
-        stock, mask = compressor.call(arguments, [x[None] for x in tensors], counts, None)
+        stock, mask = compressor.call_from_start(arguments, tensors, None)
     if mask[0, :, length // size :].any() or not mask[0, :, : length // size].equal(expected):
         raise UnsupportedModelError(f"its {compressor.name} selects entries by a rule of its own")
 
@@ -127,7 +127,7 @@ def _stock_cache(indexer: IndexerForward) -> object:
     """Return transformers' cache for a module. It ends the first call once it has the keys."""
     from transformers import cache_utils
 
-    layer: Any = cache_utils.DynamicCompressedLayer()  # type: ignore[no-untyped-call]
+    layer: Any = cache_utils.DynamicCompressedLayer()
 
     def update_and_stop(*args: Any, **kwargs: Any) -> None:
         del layer.update_compressed_states

@@ -155,7 +155,11 @@ def _check_call(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> No
 
 def _without_unused_window(limit: ContextLimit | None, layer: Layer) -> Layer:
     """Drop a layer's window if the context can never outgrow it."""
-    if limit and not isinstance(layer, Recurrent | Indexer) and (layer.window or 0) >= limit.positions:
+    if (
+        limit
+        and not isinstance(layer, Recurrent | Indexer)
+        and (layer.window or 0) >= limit.positions
+    ):
         return replace(layer, window=None, chunked=False)
     return layer
 

@@ -58,7 +58,9 @@ def redirect(model: torch.nn.Module, current: CurrentHandler) -> None:
             vars(part)["forward"] = partial(_attend_compressed, current, part.forward)
             if (compressor := _cached_child(part, "compressor")) is not None:
                 _redirect_compressor(compressor, current)
-        elif (indexer := _cached_child(part, "indexer")) is not None and not _is_redirected(indexer):
+        elif (indexer := _cached_child(part, "indexer")) is not None and not _is_redirected(
+            indexer
+        ):
             own = IndexerForward(indexer, selects="positions")
             vars(indexer)["forward"] = partial(_index, current, own)
 

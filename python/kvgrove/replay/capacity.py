@@ -17,7 +17,16 @@ import torch
 
 from kvgrove.config import CacheConfig, SchedulerConfig
 from kvgrove.errors import InvalidArgumentError
-from kvgrove.layers import Attention, Indexer, Latent, Layer, Recurrent, state_bytes, token_elements, window_of
+from kvgrove.layers import (
+    Attention,
+    Indexer,
+    Latent,
+    Layer,
+    Recurrent,
+    state_bytes,
+    token_elements,
+    window_of,
+)
 from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, StepCost, simulate
 from kvgrove.replay.conversations import Conversation, SamplingCaller
 from kvgrove.sizing import Costs, group_layers

@@ -227,7 +227,7 @@ def new_graph_runner(
         by_kind = {StepKind.DECODE: sizes or []}
         if sizes is None:
             _log.info("the model runs code of yours, so it gets CUDA graphs only with cuda_graphs=")
-    # A connector's hooks run in each layer of each step, and an indexer's shapes follow the contexts.
+    # A connector's hooks run in each layer, and an indexer's shapes follow the contexts.
     if limits.has_connector or any(isinstance(layer, Indexer) for layer in pool.layers):
         by_kind = {"piecewise": by_kind.get("piecewise", [])}
     return CudaGraphRunner(model, pool, by_kind) if any(by_kind.values()) else None

@@ -232,7 +232,10 @@ class KVPool:
 
         if self.blocks.mover is not None:
             pages = (
-                [reinterpreted(self.locations[layer].pages, self.kv_dtype) for layer in group.layers]
+                [
+                    reinterpreted(self.locations[layer].pages, self.kv_dtype)
+                    for layer in group.layers
+                ]
                 for group in self.groups
             )
             self.kernels = [kernels_for(own, dtype) for own in pages]
