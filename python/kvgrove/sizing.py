@@ -173,13 +173,17 @@ def group_layers(layers: Sequence[Layer], element_bytes: int) -> Grouping:
         for count in range(1, len(sizes) + 1)
     }
 
+    # An indexer's window takes only a few blocks, so padding it is better than padding others.
+    tails = {at for at, layer in enumerate(layers) if isinstance(layer, Indexer) and layer.window}
+    weighed = [kind for kind in kinds if not tails.issuperset(kinds[kind])] or list(kinds)
+
     best, least = Grouping((), 0), float("inf")
     for size in sorted({max(share, widest) for share in shares}, reverse=True):
         bins = {kind: _pack(kinds[kind], size) for kind in sorted(kinds)}
         size = max(
             sum(kinds[kind][layer] for layer in group) for kind in bins for group in bins[kind]
         )
-        padding = max(len(bins[kind]) * size / sum(kinds[kind].values()) - 1 for kind in bins)
+        padding = max(len(bins[kind]) * size / sum(kinds[kind].values()) - 1 for kind in weighed)
         if padding < least:
             groups = [
                 Group(group, kind[0] or None, *kind[1:]) for kind in bins for group in bins[kind]

@@ -28,13 +28,13 @@ SIZES = {
     " ffn_hidden_size intermediate_size_mlp dense_intermediate_size attention_hidden_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"
     " expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank"
-    " index_n_heads",
+    " index_n_heads indexer_n_heads",
     24: "sliding_window",
     16: "head_dim d_head kv_channels v_head_dim global_head_dim swa_head_dim index_head_dim"
     " linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim mamba_d_head"
-    " hidden_size_per_layer_input mamba_chunk_size chunk_size",
+    " hidden_size_per_layer_input mamba_chunk_size chunk_size indexer_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads mamba_d_state"
-    " ssm_state_size state_size",
+    " ssm_state_size state_size index_topk indexer_budget",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads"
     " decoder_attention_heads encoder_attention_heads linear_num_key_heads linear_num_heads"
     " linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts"

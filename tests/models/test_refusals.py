@@ -131,11 +131,7 @@ def test_refusals_give_the_reason(family, overrides, reason):
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [
-        ("t5", "encoder-decoder"),
-        ("vit", "not a causal"),
-        ("minimax_m3_vl_text", "not dense attention"),
-    ],
+    [("t5", "encoder-decoder"), ("vit", "not a causal")],
 )
 def test_a_config_is_refused_before_weights_are_read(family, reason, tmp_path):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)

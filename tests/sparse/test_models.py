@@ -1,6 +1,7 @@
 """Indexers of transformers' models: what is refused, adapters, half precision and planning."""
 
 import asyncio
+import functools
 import json
 import sys
 
@@ -24,6 +25,7 @@ def change(model, path, wrapper):
     part = model.model.layers[-1].get_submodule(path)
 
     class Changed(type(part)):
+        @functools.wraps(type(part).forward)
         def forward(self, *args, attention_mask, cache=None, **kwargs):
             return wrapper(super().forward, args, kwargs, attention_mask, cache)
 
