@@ -32,7 +32,7 @@ test-python: build
 
 # Every causal language model type of transformers: passed is equal to stock, and xfailed is refused.
 test-models: build
-	$(BIN)/pytest -rsx tests/models/every_type.py
+	$(BIN)/pytest -rsx tests/models/every_type.py tests/models/every_indexer.py
 
 # lm-eval and guidellm against a real server, with a downloaded model.
 test-harnesses: build $(HARNESSES)/installed
@@ -48,7 +48,7 @@ test-gpu:
 	PYTHONPATH=python $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m pytest -p no:asyncio \
 		--device cuda -m "not toolchain and not weights" \
 		$(addprefix tests/,kernels cuda cache models decoding engine beams retention tiers layers \
-			resources adapters speculation matrix)
+			resources adapters speculation matrix sparse)
 
 soak: build
 	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED),--minutes $(or $(MINUTES),10))

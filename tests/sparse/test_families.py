@@ -1,5 +1,7 @@
 """Through an engine, models with indexers equal stock on prompts of several times their top-k."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -17,18 +19,19 @@ pytestmark = pytest.mark.skipif(
     reason="the indexers of this transformers keep their keys in another way",
 )
 
-FAMILIES = ["deepseek_v32", "glm_moe_dsa", "mistral_large4", "qwen4_text", "deepseek_v4"]
+FAMILIES = ["mistral_large4", "deepseek_v4"]
+"""Between them, these have every feature. tests/models/every_indexer.py has the others."""
 
 
-def build(family):
-    return (tiny_image_model if family == "mistral_large4" else tiny_model)(family)
+def case_of(model):
+    tokens = stock_greedy(model, PROMPTS[0], NEW_TOKENS)
+    return Case(model, tokens, stock_search(model, PROMPTS[1], SEARCH))
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def case(request, device):
-    model = build(request.param).to(device)
-    tokens = stock_greedy(model, PROMPTS[0], NEW_TOKENS)
-    return Case(model, tokens, stock_search(model, PROMPTS[1], SEARCH))
+    build = tiny_image_model if request.param == "mistral_large4" else tiny_model
+    return case_of(build(request.param).to(device))
 
 
 test_cold_on_a_hit_and_in_a_second_turn = common.test_cold_on_a_hit_and_in_a_second_turn
@@ -38,7 +41,7 @@ test_preempted = common.test_preempted
 
 
 async def test_with_drafts(case):
-    near = build(case.model.config.model_type).to(case.model.device)
+    near = copy.deepcopy(case.model)
     head = near.get_output_embeddings().weight.data
     head += 0.03 * torch.randn(head.shape, generator=torch.Generator().manual_seed(0)).to(head)
     cache = kg.CacheConfig(max_tokens=1024, state_slots=32)

@@ -118,10 +118,10 @@ def test_scores_are_bounded_and_ties_go_to_the_earlier_key():
     assert max(sizes) <= 2**20 < sum(sizes)
 
 
-def test_a_token_attends_only_to_the_indices_that_it_sees():
+def test_a_token_attends_once_to_each_index_that_it_sees():
     cache = new_cache([kg.Latent(1, 1, window=2)])
     values = torch.tensor([1.0, 2.0, 4.0, 8.0]).view(4, 1, 1)
-    indices = torch.tensor([[-1, 1, 2**40], [0, 1, 2], [0, -7, 2], [1, 2, 3]])
+    indices = torch.tensor([[-1, 1, 2**40], [1, 1, 0], [0, -7, 2], [1, 2, 3]])
     with cache.open([1, 2, 3, 4]) as seq, cache.prepare([seq]) as step:
         output = step.attend(0, 0 * values, values, indices=indices)
     assert output.flatten().tolist() == [0, 1.5, 4, 6]

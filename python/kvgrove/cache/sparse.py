@@ -149,12 +149,12 @@ class SparseStep(History):
         kind, (group, _, pages) = self._pool.layers[layer], self._pool.locations[layer]
         assert isinstance(kind, Attention | Latent)
         group_size = 1 if entries is None else self.indexer(entries).group_size
-        candidates = (int(self._metadata.positions.max()) + 1) // group_size
+        candidates = (self._metadata.positions + 1) // group_size
         if indices is None:
-            indices = torch.arange(candidates, device=q.device).expand(len(q), -1)
-        elif candidates < indices.shape[1]:  # Most of a short context's indices are padding.
+            indices = torch.arange(candidates.max(), device=q.device).expand(len(q), -1)
+        else:  # With the padding last, a token that has few candidates can leave it out.
             is_seen = self._sees(layer if entries is None else entries, self._tokens, indices)
-            indices = indices.masked_fill(~is_seen, -1).topk(candidates, sorted=False).values
+            indices = _distinct(indices.masked_fill(~is_seen, -1))[:, : candidates.max()]
 
         width = indices.shape[1] + (0 if entries is None else (kind.window or 0) + kind.sink_tokens)
         numbers = max(1, width) * (token_elements(kind) + 2 * q.shape[1])
@@ -162,7 +162,7 @@ class SparseStep(History):
         output = q.new_empty(*q.shape[:2], pages.value_dim)
         for start in range(0, len(q), size):
             part = slice(start, start + size)
-            tokens, chosen = self._tokens[part], indices[part].long()
+            tokens, chosen = self._tokens[part], indices[part, : candidates[part].max()].long()
             positions = chosen if entries is None else self._window(kind, tokens)
             is_seen = self._sees(layer, tokens, positions)
             # Any other slot may hold a NaN, which a weight of zero would not hide.
@@ -216,3 +216,10 @@ class SparseStep(History):
                 f"each of the step's {len(self._tokens)} tokens"
             )
         return tensor.detach()
+
+
+def _distinct(indices: torch.Tensor) -> torch.Tensor:
+    """Return each row in descending order, with -1 in place of the indices that it repeats."""
+    ordered = indices.sort(descending=True).values
+    ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], -1)
+    return ordered.sort(descending=True).values
