@@ -2,11 +2,19 @@
 
 import asyncio
 import inspect
+import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.beams.oracles")
+
+# PEFT imports bitsandbytes, which on some processors has `kernels` look on the hub.
+if find_spec("bitsandbytes") and "kernels" not in sys.modules:
+    sys.modules["kernels"] = None
+    __import__("bitsandbytes")
+    del sys.modules["kernels"]
 
 
 def pytest_addoption(parser, pluginmanager):

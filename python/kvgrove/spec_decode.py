@@ -27,6 +27,7 @@ from kvgrove.errors import (
     RequestTooLargeError,
 )
 from kvgrove.layers import Recurrent
+from kvgrove.models.kv_scales import with_kv_scales
 from kvgrove.models.loader import load
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
@@ -383,9 +384,10 @@ def new_proposer(
     if draft_tokenizer and tokenizer and draft_tokenizer.vocabulary() != tokenizer.vocabulary():
         raise InvalidArgumentError("the draft model's vocabulary has other tokens than the model's")
     tokens = getattr(cache, "max_tokens", None) or _DEFAULT_DRAFT_CACHE_TOKENS
+    config = options.cache or CacheConfig(max_tokens=max(tokens, CacheConfig().tokens_per_block))
     draft_cache = KVCacheManager(
         model.layers,
-        options.cache or CacheConfig(max_tokens=max(tokens, CacheConfig().tokens_per_block)),
+        with_kv_scales(config, model),
         device=getattr(model, "device", device),
         dtype=getattr(model, "dtype", dtype),
     )

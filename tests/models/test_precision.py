@@ -73,7 +73,6 @@ async def test_an_mxfp4_folder_runs_with_its_scales(tmp_path, device):
     [
         ({"quant_method": "modelopt"}, "modelopt"),
         ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"load_in_8bit": True}, "bitsandbytes"),
         (FP8, "fp8, whose .*weight_scale is not applied"),
         (None, "an unnamed method, whose .*weight_scale is not applied"),
     ],

@@ -30,6 +30,7 @@ from kvgrove.errors import (
 )
 from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.generation_config import GenerationConfig
+from kvgrove.models.kv_scales import with_kv_scales
 from kvgrove.models.loader import load, load_tokenizer, read_chat_template
 from kvgrove.models.protocol import Model
 from kvgrove.models.response_format import check_parser_names
@@ -108,7 +109,8 @@ class Engine:
         if speculative is not None:
             proposer = new_proposer(speculative, model, self._tokenizer, cache, device, dtype)
         self._weights = WeightsManager(model, is_stored=bool(stores) or connector is not None)
-        cache, scheduler = cache or CacheConfig(), scheduler or SchedulerConfig()
+        cache = with_kv_scales(cache or CacheConfig(), model)
+        scheduler = scheduler or SchedulerConfig()
         adapters = adapters or AdapterConfig()
         self._input_processor = InputProcessor(
             model, self._tokenizer, self.generation_config, scheduler, clock

@@ -184,11 +184,12 @@ def _digesting(named_tensors: Any) -> tuple[WeightSource, list[str] | None]:
 
 
 def _sample(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Copy evenly spaced values of each tensor, with one transfer from each device."""
-    pieces: dict[torch.device, list[torch.Tensor]] = {}
+    """Copy evenly spaced values of each tensor, with one transfer for each device and dtype."""
+    pieces: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for tensor in tensors:
         stride = tensor.numel() // _SAMPLES_PER_TENSOR | 1  # An odd stride visits many columns.
-        pieces.setdefault(tensor.device, []).append(tensor.detach().reshape(-1)[::stride])
+        values = tensor.detach().reshape(-1)[::stride]
+        pieces.setdefault((tensor.device, tensor.dtype), []).append(values)
     return [torch.cat(group).cpu().view(torch.uint8) for group in pieces.values()]
 
 

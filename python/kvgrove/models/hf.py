@@ -118,6 +118,7 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     handler = cast(Handler, _handler.get())
     options["attention_mask"], options["given_kv"] = attention_mask, (key, value)
+    options["layer_idx"] = getattr(module, "layer_idx", None)
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
     if sparse.take_selection(options) and key is value:
@@ -166,6 +167,9 @@ class TransformersModel:
         self.device = module.device
         self.dtype = found.dtype
         self.layers = found.layers
+        self.kv_scales: list[tuple[float, float]] | None = None
+        """The checkpoint's scales for an FP8 cache, if it has any."""
+
         self.vocab_size = found.vocab_size
         self.eos_token_ids = _eos_token_ids(module)
         self.generation_config = module.generation_config

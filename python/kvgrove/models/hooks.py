@@ -33,7 +33,10 @@ import torch
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
-_LIBRARIES = {"torch", "transformers", "kernels", "peft", "typing_extensions"}
+_LIBRARIES = {
+    *("torch", "transformers", "kernels", "peft", "typing_extensions"),
+    *("bitsandbytes", "compressed_tensors", "torchao"),
+}
 """Packages whose functions and classes are identified by their names."""
 
 _MODULE_TABLES = (*HOOK_TABLES, "_modules", "_parameters", "_buffers")

@@ -28,7 +28,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from kvgrove.models import quantized_layers
 from kvgrove.models.hooks import HOOK_TABLES, HookState, forward_hooks, is_library
+from kvgrove.models.quantized_layers import inner_tensors, is_quantized_weight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -38,8 +40,9 @@ _PROVENANCE = ("_name_or_path", "transformers_version", "architectures", "dtype"
 
 _ACTIVATION_HOMES = ("transformers.activations", "torch.nn.modules.activation")
 
-_PASSIVE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
-"""transformers leaves these on a model that has been inspected or trained."""
+_PASSIVE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "_kv_cache_attention_hook")
+"""transformers leaves two on a model that has been inspected or trained. The last is how
+compressed-tensors calls the module that rounds K and V."""
 
 _BOOKKEEPING = {
     *vars(torch.nn.Module()),
@@ -109,6 +112,9 @@ def checkpoint_id(module: "PreTrainedModel") -> str:
     weights: dict[str, torch.Tensor] = dict(module.named_parameters())  # Tied ones are read once.
     saved = module.state_dict().keys()
     weights |= {name: buffer for name, buffer in module.named_buffers() if name in saved}
+    weights = {name: weight for name, weight in weights.items() if not is_quantized_weight(weight)}
+    # LLM.int8's `CB` is its weight's data again.
+    weights |= {name: part for name, part in inner_tensors(module).items() if name[-3:] != ".CB"}
     digest = json_digest([_describe_config(module.config), tensor_digests(weights)])
     return f"{module.config.model_type}-{digest}"
 
@@ -146,7 +152,7 @@ def user_code(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
         for hook in registry[f"_global{table}"].values():
             yield "torch has a global forward hook", hook
     for path, part in module.named_modules():
-        if "forward" in vars(part):
+        if "forward" in vars(part) and not quantized_layers.has_library_forward(part):
             yield f"{path or 'the model'} has a patched forward", part.forward
         for hook in forward_hooks(part):
             if not _is_passive(hook):
@@ -296,7 +302,10 @@ def _describe_parts(module: torch.nn.Module, reference: torch.nn.Module) -> dict
     for path, part in module.named_modules(remove_duplicate=False):
         described[path] = _qualified_name(type(part))
         stock = built[path] if type(built.get(path)) is type(part) else None
-        for name, value in vars(part).items():
+        attributes = vars(part)
+        if quantized_layers.is_quantized(part):
+            attributes, stock = quantized_layers.settings(part), None
+        for name, value in attributes.items():
             if name not in _BOOKKEEPING and (stock is None or _is_read(stock, name, value)):
                 described[f"{path}.{name}".removeprefix(".")] = _describe(value)
     return described

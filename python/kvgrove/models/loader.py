@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,8 +28,16 @@ from kvgrove.kernels.backend import DTYPES
 from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
 from kvgrove.models.image_text import auto_class, remove_towers
+from kvgrove.models.kv_scales import Scales, by_cache_layer, module_kv_scales, read_kv_scales
 from kvgrove.models.probe import probe, refuse_by_config
-from kvgrove.models.quantization import prepare_config, refuse_lost_scales, refuse_quantized
+from kvgrove.models.quantization import (
+    LIBRARY_METHODS,
+    fixed_dtype,
+    prepare_config,
+    refuse_lost_scales,
+    refuse_quantized,
+)
+from kvgrove.models.quantized_layers import has_quantized_layers, prepare_layers
 from kvgrove.models.self_check import check_against_stock
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.models.weights import SharedWeights, main_dtype, replicate, shallow_copy
@@ -83,16 +91,22 @@ def load(
         device = choose_device(source.device if device is None else device)
         dtype = choose_dtype(main_dtype(source) if dtype is None else dtype, device)
         text = load_tokenizer(tokenizer)
-        if share_weights and (device, dtype) != (source.device, main_dtype(source)):
+        is_converted = (device, dtype) != (source.device, main_dtype(source))
+        if is_converted and (share_weights or has_quantized_layers(source)):
+            what = "share_weights" if share_weights else "a loaded, quantized model"
             raise InvalidArgumentError(
-                f"share_weights needs the model's own device and dtype, not {device} and {dtype}"
+                f"{what} needs the model's own device and dtype, not {device} and {dtype}"
             )
-        module = source
+        module, kv_scales = source, Scales()
     elif isinstance(source, str | os.PathLike):
         device = choose_device(device)
-        dtype = choose_dtype(dtype, device)
+        is_default, dtype = dtype is None, choose_dtype(dtype, device)
         name = locate(source)
-        module = _read_module(name, revision, device, dtype, language_model_only)
+        config = read_config(name, revision)
+        if (fixed := fixed_dtype(config)) and fixed != dtype and not is_default:
+            raise InvalidArgumentError(f"{name} was quantized for {fixed}, and not for {dtype}")
+        dtype = fixed or dtype
+        module, kv_scales = _read_module(name, revision, config, device, dtype, language_model_only)
         if tokenizer is None and _has_tokenizer(name, revision):
             tokenizer = name
         text = load_tokenizer(tokenizer, revision if tokenizer == name else None)
@@ -108,16 +122,20 @@ def load(
         replica = replicate(module, device, dtype, share=share_weights or not is_users)
         if language_model_only:
             remove_towers(replica)
+        prepare_layers(replica, dtype)
         stock = shallow_copy(replica)
         redirect(replica)
         with _RefuseReads(module) if is_users else nullcontext():
             found = probe(replica)
         shared = SharedWeights(module, replica) if share_weights and is_users else None
         is_cast = dtype != main_dtype(module)
-        if not (is_users or is_cast):  # Or the weights that fused layers move would exist twice.
+        # Or the weights that fused layers move would exist twice.
+        if not (is_users or is_cast or has_quantized_layers(module)):
             module.to_empty(device="meta")
         digest = ModelDigest(stock, model_id)
         model = TransformersModel(replica, found, digest, shared, model_id, original=module)
+        kv_scales |= module_kv_scales(replica)
+        model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)
         uncast = replicate(module, None, main_dtype(module), share=True) if is_cast else None
         check_against_stock(model, stock, uncast)
         if is_cast and is_stored:  # Stores know a checkpoint by its weights before the cast.
@@ -178,12 +196,12 @@ def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
 def _read_module(
     name: str,
     revision: str | None,
+    config: "PreTrainedConfig",
     device: torch.device,
     dtype: torch.dtype,
     language_model_only: bool,
-) -> "PreTrainedModel":
-    """Return a plain module on `device` that no longer depends on the checkpoint's files."""
-    config = read_config(name, revision)
+) -> "tuple[PreTrainedModel, Scales]":
+    """Return a module on `device` that no longer depends on the files, and their KV scales."""
     with checking(name):
         method = prepare_config(config)
     # transformers takes a damaged file for a missing one, and so loses the EOS tokens in it.
@@ -196,6 +214,7 @@ def _read_module(
             revision=revision,
             config=config if method else None,
             dtype=dtype,
+            device_map={"": device} if method in LIBRARY_METHODS else None,
             trust_remote_code=False,
             attn_implementation="eager",  # A config could name a kernel to fetch from the hub.
             ignore_mismatched_sizes=True,
@@ -216,10 +235,13 @@ def _read_module(
         file = _find_file(name, revision, "config.json")
         folder = file.parent if file else Path(name)
         refuse_lost_scales(folder, method, set(report["unexpected_keys"]))
+        kv_scales = {} if method == "compressed-tensors" else read_kv_scales(folder)
+        if method in LIBRARY_METHODS:  # It is on the device, and on the CPU it maps the files.
+            return replicate(module, None, dtype, share=device.type != "cpu"), kv_scales
         # transformers maps the files. Replacing one tensor at a time keeps the peak at one copy.
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.to(device, copy=True)
-    return cast("PreTrainedModel", module)
+    return module, kv_scales
 
 
 def _has_tokenizer(name: str, revision: str | None) -> bool:

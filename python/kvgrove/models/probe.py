@@ -43,6 +43,8 @@ class ModelProbe:
     dtype: torch.dtype
     limit: ContextLimit | None
     vocab_size: int
+    decoder_layers: dict[int, int]
+    """The model's own index for each of `layers` that attends."""
 
 
 def probe(module: "PreTrainedModel") -> ModelProbe:
@@ -74,7 +76,8 @@ def probe(module: "PreTrainedModel") -> ModelProbe:
     handler.selections.require_all(module.config)
     check_indexers(handler.selections.calls, limit and limit.positions)
     layers = tuple(_without_unused_window(limit, layer) for layer in handler.layers)
-    return ModelProbe(layers, next(iter(handler.dtypes), module.dtype), limit, logits.shape[-1])
+    dtype = next(iter(handler.dtypes), module.dtype)
+    return ModelProbe(layers, dtype, limit, logits.shape[-1], handler.decoder_layers)
 
 
 class _ProbeHandler:
@@ -82,6 +85,7 @@ class _ProbeHandler:
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
+        self.decoder_layers: dict[int, int] = {}
         self.dtypes: set[torch.dtype] = set()
         self.limits: list[ContextLimit] = []
         self.extents: set[MaskExtent] = set()
@@ -93,6 +97,8 @@ class _ProbeHandler:
     ) -> torch.Tensor:
         self.selections.accept(options)
         _check_call(q, k, options)
+        if options["layer_idx"] is not None:
+            self.decoder_layers[len(self.layers)] = options["layer_idx"]
         window, chunk = extent = extent_of(options["attention_mask"])
         self.extents.add(extent)
         # Flash attention obeys this option and not the mask, so stock has two answers past it.

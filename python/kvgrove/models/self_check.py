@@ -24,6 +24,7 @@ from kvgrove.cache.manager import KVCacheManager
 from kvgrove.config import CacheConfig
 from kvgrove.errors import UnsupportedModelError
 from kvgrove.models.hf import TransformersModel, select_attention
+from kvgrove.models.quantized_layers import has_quantized_layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -52,6 +53,8 @@ def check_against_stock(
     if not _is_finite(expected):
         raise UnsupportedModelError(f"its own logits are not finite in {model.dtype}")
     epsilon = _epsilon(model.dtype, model.device)
+    if has_quantized_layers(stock):  # They round their inputs, where a last bit can tip the result.
+        epsilon = max(epsilon, torch.finfo(torch.float16).eps)
 
     # A cast to float32 may be what keeps the logits finite.
     if uncast is not None and _is_finite(original := _stock_logits(uncast, tokens)):

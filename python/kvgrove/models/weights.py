@@ -19,8 +19,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
+from kvgrove.models import quantized_layers
 from kvgrove.models.hooks import copy_model
 from kvgrove.models.identity import is_plain
+from kvgrove.models.quantized_layers import inner_tensors, is_quantized_weight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -37,10 +39,12 @@ _CONTAINERS: tuple[type, ...] = (list, tuple, type({}.items()), type(OrderedDict
 
 
 def main_dtype(module: "PreTrainedModel") -> torch.dtype:
-    """Return the dtype of most weights. `module.dtype` looks only at the first."""
+    """Return the dtype of most unquantized weights. `module.dtype` looks only at the first."""
     sizes: Counter[torch.dtype] = Counter()
+    parts = filter(quantized_layers.is_quantized, module.modules())
+    quantized = {id(weight) for part in parts for weight in part.parameters(recurse=False)}
     for weight in module.parameters():
-        if weight.is_floating_point():
+        if weight.is_floating_point() and id(weight) not in quantized:
             sizes[weight.dtype] += weight.numel()
     return max(sizes, key=sizes.__getitem__)
 
@@ -62,9 +66,10 @@ def replicate(
             wanted = torch.float32 if stays_float32.search(name) else dtype
         return tensor.detach().to(device or tensor.device, wanted, copy=copies)
 
-    tensors: dict[int, Any] = {
+    tensors = quantized_layers.copy_weights(module, share) | {
         id(weight): torch.nn.Parameter(convert(name, weight, not share), requires_grad=False)
         for name, weight in module.named_parameters()
+        if not is_quantized_weight(weight)
     }
     # Buffers are never shared, since a forward pass may overwrite them, as longrope's does.
     tensors |= {id(buffer): convert(name, buffer, True) for name, buffer in module.named_buffers()}
@@ -73,13 +78,14 @@ def replicate(
 
 def shallow_copy(module: "PreTrainedModel") -> "PreTrainedModel":
     """Return new submodules that hold the very same parameters and buffers."""
-    tensors = (*module.parameters(), *module.buffers())
+    tensors = (*module.parameters(), *module.buffers(), *inner_tensors(module).values())
     return _copy_modules(module, {id(tensor): tensor for tensor in tensors})
 
 
 def _copy_modules(module: "PreTrainedModel", memo: dict[int, Any]) -> "PreTrainedModel":
     replica: PreTrainedModel = copy_model(module, memo)  # Tensors come from `memo`, so ties stay.
     replica.train(False)
+    quantized_layers.relink(replica)
     return replica
 
 
@@ -89,12 +95,17 @@ class SharedWeights:
     def __init__(self, original: torch.nn.Module, replica: torch.nn.Module) -> None:
         self._original = original
         self._replica = replica
-        self.parameters = dict(original.named_parameters())
-        """Those that are still shared, by name."""
+        used = {_storage(tensor) for tensor in _plain_weights(replica).values()}
+        self.parameters: dict[str, torch.Tensor] = {
+            name: weight
+            for name, weight in _plain_weights(original).items()
+            if _storage(weight) in used
+        }
+        """Those that are still shared, by name. A quantized one is here in its parts."""
 
     def holds(self) -> Callable[[torch.Tensor], bool]:
         """Return a test of whether a tensor lies in one of the user's parameters."""
-        storages = {_storage(weight) for weight in self._original.parameters()}
+        storages = {_storage(weight) for weight in _plain_weights(self._original).values()}
         return lambda tensor: _storage(tensor) in storages
 
     def require_same_adapters(self) -> None:
@@ -161,6 +172,9 @@ def replace_weights(
             raise InvalidArgumentError(
                 "named_tensors holds no weights (an iterator can be used only once)"
             )
+        _refuse_quantized_targets(
+            module, [*(c[1] for c in copies), *(c.first_target for c in conversions)]
+        )
         _check_copies(weights, copies)
         converted = [
             target for group in conversions for target in _check_conversion(module, weights, group)
@@ -270,6 +284,14 @@ def _check_copies(
             )
 
 
+def _refuse_quantized_targets(module: torch.nn.Module, targets: list[str]) -> None:
+    if names := quantized_layers.quantized_names(module).intersection(targets):
+        raise InvalidArgumentError(
+            f"weight {min(names)!r} is part of a quantized layer, which cannot be updated: "
+            "give only the other weights, or make a new engine"
+        )
+
+
 def _require_same_merges(
     module: torch.nn.Module, original: torch.nn.Module, values: dict[str, torch.Tensor]
 ) -> None:
@@ -315,6 +337,11 @@ def _check_shape(what: str, tensor: torch.Tensor, weight: torch.Tensor) -> None:
         raise InvalidArgumentError(
             f"{what} has shape {list(tensor.shape)}, but the model's has {list(weight.shape)}"
         )
+
+
+def _plain_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    named = module.named_parameters()
+    return {name: w for name, w in named if not is_quantized_weight(w)} | inner_tensors(module)
 
 
 def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
