@@ -113,9 +113,14 @@ FAMILIES["dots3_note_text"] = FAMILIES["deepseek_v3"] | {
 }
 
 
+def tiny_settings(family):
+    """Return the entries of a tiny config. `family` is a transformers model type."""
+    return _COMMON | FAMILIES.get(family, _LLAMA_LIKE)
+
+
 def tiny_model(family, *, seed=0, **config_overrides):
     """Return a new float32 model in eval mode on the CPU. `family` is a transformers model type."""
-    settings = _COMMON | FAMILIES.get(family, _LLAMA_LIKE) | config_overrides
+    settings = tiny_settings(family) | config_overrides
     config = transformers.AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -125,11 +130,15 @@ def tiny_model(family, *, seed=0, **config_overrides):
             # The default, "sdpa", drops Gemma 2's softcap.
             attn_implementation="eager" if family == "gemma2" else None,
         )
+    return forget_slowly(model).eval()
+
+
+def forget_slowly(model):
+    """As initialized, a recurrent state forgets within a few tokens, which would hide its loss."""
     for name, weight in model.named_parameters():
-        # As initialized, a recurrent state forgets within a few tokens, which would hide its loss.
         if name.endswith("A_log"):
             weight.data.copy_(torch.linspace(-6, -1, weight.numel()).view_as(weight))
-    return model.eval()
+    return model
 
 
 def stock_greedy(model, prompt_ids, max_tokens):

@@ -40,7 +40,7 @@ COMMON = {
     "bf16-128x8": (preferred(BF16, 128, 128, 16, 8), 80, 90, 100),
     "fp16-128x16": (preferred(torch.float16, 128, 128, 16, 16), 90),
     "bf16-256x2-window": (preferred(BF16, 256, 256, 16, 2, is_windowed=True), 80),
-    "bf16-512x8": (preferred(BF16, 512, 512, 16, 8), 90),
+    "bf16-512x8": (preferred(BF16, 512, 512, 16, 8),),
     "fp8-512x8": (preferred(BF16, 512, 512, 16, 8, is_fp8=True),),
     "plain-fp32-512x8": (Shape(torch.float32, 512, 512, 16, 8).program(),),
     "fp8-128x8": (preferred(BF16, 128, 128, 16, 8, is_fp8=True), 90),

@@ -338,6 +338,25 @@ async def test_every_step_of_a_default_engine_is_replayed(device, counts, caplog
     assert not warned(caplog)
 
 
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama4_text", {"attention_chunk_size": 5, "floor_scale": 2}),
+        pytest.param("gemma4_text", {"sliding_window": 5}, marks=long_run),
+    ],
+)
+async def test_replays_follow_chunks_query_scales_and_shared_kv(
+    device, counts, caplog, family, overrides
+):
+    stock = tiny_model(family, **overrides)
+    async with engine_over(stock, device, 4) as engine:
+        counts.reset()
+        await check_all(engine, stock, 3, 9, max_tokens=4)
+    assert all(counts.replays())
+    assert counts.captures == 0
+    assert not warned(caplog)
+
+
 @long_run
 async def test_an_engine_with_no_option_at_all(device, counts, caplog):
     stock = tiny_model("llama", num_hidden_layers=1)

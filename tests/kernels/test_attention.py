@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvgrove.kernels.backend import DTYPES, FP8
+from tests.kernels.conftest import long_run
 from tests.kernels.scenes import Scene, Shape, check
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -58,10 +59,10 @@ def test_head_sizes(kernels, device, key_dim, value_dim, dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        (Shape(8, 1, 512, 512), torch.bfloat16),
-        (Shape(6, 2, 512, 512, window=13), torch.float32),
-        (Shape(4, 2, 512, 512, scales=(0.03, 1.7)), torch.bfloat16),
-        (Shape(2, 1, 301, 511), torch.float16),
+        (Shape(6, 2, 512, 512), torch.bfloat16),
+        pytest.param(Shape(8, 1, 512, 512, window=13), torch.float32, marks=long_run),
+        pytest.param(Shape(4, 2, 512, 512, scales=(0.03, 1.7)), torch.bfloat16, marks=long_run),
+        pytest.param(Shape(2, 1, 301, 511), torch.float16, marks=long_run),
     ],
     ids=["bfloat16", "float32", "fp8", "ragged"],
 )

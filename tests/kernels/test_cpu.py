@@ -47,7 +47,7 @@ def test_random_steps_on_every_instruction_set(isa, dtype, set_threads):
     random = np.random.default_rng(DTYPES.index(dtype))
     for softcap in (None, 3.0) * 3:
         kv_heads, group = random.integers(1, (3, 6)).tolist()
-        shape = Shape(kv_heads * group, kv_heads, *random.integers(1, 257, size=2).tolist())
+        shape = Shape(kv_heads * group, kv_heads, *random.integers(1, 513, size=2).tolist())
         check(partial(CpuKernels, isa=isa), CPU, random_scene(random), shape, dtype, None, softcap)
 
 

@@ -13,6 +13,10 @@ def window(size, sink_tokens=0, heads=1):
     return kg.Attention(heads, 1, window=size, sink_tokens=sink_tokens)
 
 
+def chunks(size):
+    return kg.Attention(1, 1, window=size, chunked=True)
+
+
 def new_cache(layers, max_tokens, tokens_per_block=4, *, device="meta", stores=(), **config):
     sizes = kg.CacheConfig(max_tokens=max_tokens, tokens_per_block=tokens_per_block, **config)
     return kg.KVCacheManager(layers, sizes, device=device, model_id="m", stores=stores)
@@ -38,16 +42,26 @@ class Mixed(Checksum):
             v = values.float().view(-1, 1, 1).expand(-1, heads, 1)
             zeros = torch.zeros_like(v)
             kv = (v,) if isinstance(layer, kg.Latent) else (zeros, v)
+            kv = kv if layer.kv_source is None else ()
             seen = (step.positions + 1).clamp(max=self._reach(layer))
+            if layer.chunked:
+                seen = step.positions % layer.window + 1
             total += (step.attend(index, zeros, *kv)[:, -1, 0] * seen).round().long()
         return self.table.to(total.device)[total[step.logit_rows] % self.ROWS]
 
     def logits(self, tokens):
         total, positions = 0, torch.arange(len(tokens))
         for index, layer in enumerate(self.layers):
-            values = self._value(torch.tensor(tokens) + index, positions)
+            source = getattr(layer, "kv_source", None)
+            values = self._value(
+                torch.tensor(tokens) + (index if source is None else source), positions
+            )
             if isinstance(layer, kg.Recurrent):
                 total += self._hashes(0, values.tolist())[-1]
+            elif layer.chunked:
+                total += int(
+                    values[positions // layer.window == positions[-1] // layer.window].sum()
+                )
             elif size := getattr(layer, "window", None):
                 is_seen = (positions >= len(tokens) - size) | (positions < layer.sink_tokens)
                 total += int(values[is_seen].sum())

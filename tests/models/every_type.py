@@ -1,4 +1,4 @@
-"""Every causal language model type of transformers equals stock at a tiny size, or is refused.
+"""Every causal and image-text model type equals stock on text at a tiny size, or is refused.
 
 This takes minutes, so pytest collects it only by name: run `make test-models`.
 """
@@ -8,7 +8,7 @@ import copy
 import pytest
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from kvgrove.errors import UnsupportedModelError
 from kvgrove.models.identity import ModelDigest
@@ -18,6 +18,17 @@ from tests.tiny import FAMILIES, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+CAUSAL, IMAGE_TEXT = "AutoModelForCausalLM", "AutoModelForImageTextToText"
+TYPES = {
+    CAUSAL: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    IMAGE_TEXT: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+CASES = [
+    pytest.param(auto, name, id=name if auto == CAUSAL else f"{name}-image-text")
+    for auto, classes in TYPES.items()
+    for name in sorted(classes)
+    if auto == CAUSAL or classes[name] != TYPES[CAUSAL].get(name)
+]
 LENGTH = 40
 MAX_WEIGHTS = 20_000_000
 SIZES = {
@@ -25,11 +36,13 @@ SIZES = {
     128: "mamba_d_ssm",
     64: "hidden_size d_model n_embd n_embed emb_dim embedding_size word_embed_proj_dim lru_width"
     " intermediate_size ffn_dim d_ff dff n_inner d_inner decoder_ffn_dim encoder_ffn_dim"
-    " ffn_hidden_size intermediate_size_mlp dense_intermediate_size attention_hidden_size",
+    " ffn_hidden_size intermediate_size_mlp dense_intermediate_size attention_hidden_size"
+    " embed_dim out_hidden_size projection_dim projector_hidden_size projection_hidden_size"
+    " projector_input_dim projector_output_dim vision_output_dim mlp_dim output_proj_dims",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"
     " expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank"
     " index_n_heads",
-    24: "sliding_window",
+    24: "sliding_window attention_chunk_size",
     16: "head_dim d_head kv_channels v_head_dim global_head_dim swa_head_dim index_head_dim"
     " linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim mamba_d_head"
     " hidden_size_per_layer_input mamba_chunk_size chunk_size",
@@ -39,7 +52,7 @@ SIZES = {
     " decoder_attention_heads encoder_attention_heads linear_num_key_heads linear_num_heads"
     " linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts"
     " zero_expert_num",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
+    2: "num_experts_per_tok moe_topk moe_k top_k_experts depth",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace pad_token_id bos_token_id"
     " eos_token_id",
     0: "num_kv_shared_layers",
@@ -83,6 +96,11 @@ def shrink(config, depth, cuts_lists):
         settings["num_key_value_heads"] = 2
     if "is_decoder" in own:
         settings["is_decoder"] = True
+    if "mrope_section" in getattr(config, "ignore_keys_at_rope_validation", ()) and (
+        "rope_type" in own.get("rope_parameters", ())
+    ):
+        rope = own["rope_parameters"] | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 1.0}
+        settings["rope_parameters"] = rope
     for name, value in own.items():
         if name in config.sub_configs:
             part = getattr(config, name)
@@ -92,9 +110,9 @@ def shrink(config, depth, cuts_lists):
     return settings
 
 
-def build(model_type):
+def build(auto, model_type):
     """Return the first tiny model that stock transformers can run, or skip with the reason."""
-    if model_type in FAMILIES:
+    if auto == CAUSAL and model_type in FAMILIES:
         return tiny_model(model_type)
     for depth, cuts_lists in (4, False), (4, True), (None, False):
         try:
@@ -102,12 +120,13 @@ def build(model_type):
             settings = shrink(config_class(), depth, cuts_lists)
             config = config_class(**settings | OVERRIDES.get(model_type, {}))
             with torch.device("meta"):
-                size = from_config(config).num_parameters()
+                size = from_config(auto, config).num_parameters()
             if size > MAX_WEIGHTS:
                 raise MemoryError(f"{size} weights")
-            model = from_config(config)
+            model = from_config(auto, config)
             with torch.no_grad():
-                assert not model(torch.arange(8)[None], use_cache=False).logits.isnan().any()
+                output = model(input_ids=torch.arange(8)[None], use_cache=False)
+            assert not output.logits.isnan().any()
         except Exception as error:
             reason = repr(error)[:120]
         else:
@@ -115,16 +134,18 @@ def build(model_type):
     return pytest.skip(f"{model_type} has no tiny form: {reason}")
 
 
-def from_config(config):
+def from_config(auto, config):
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    return (
+        getattr(transformers, auto)
+        .from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager")
+        .eval()
+    )
 
 
-@pytest.mark.parametrize("model_type", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-def test_a_model_equals_stock_or_is_refused(model_type, tmp_path):
-    stock = build(model_type)
+@pytest.mark.parametrize(("auto", "model_type"), CASES)
+def test_a_model_equals_stock_or_is_refused(auto, model_type, tmp_path):
+    stock = build(auto, model_type)
     stock.set_attn_implementation("eager")
     try:
         model, _ = load(stock)

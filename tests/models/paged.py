@@ -42,6 +42,6 @@ def assert_stock_logits(model, stock, length, *, tolerance=2e-4):
                     piece.append(logits.float().cpu())
                 step.commit()
     with torch.no_grad():
-        expected = stock(torch.tensor(rows, device=stock.device), use_cache=False).logits
+        expected = stock(input_ids=torch.tensor(rows, device=stock.device), use_cache=False).logits
     actual = torch.stack([torch.cat(piece) for piece in pieces])
     torch.testing.assert_close(actual, expected.float().cpu(), atol=tolerance, rtol=tolerance)

@@ -1,20 +1,20 @@
 """Through an engine, windows, sinks, recurrent state and latents never change an answer."""
 
 import asyncio
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 import kvgrove as kg
 from tests.beams.oracles import assert_outputs, stock_search
+from tests.models.families import tiny_family
 from tests.support import greedy, random_tokens
 from tests.tiny import WINDOW, stock_greedy, tiny_model
 
 FAMILIES = {
     "gemma2": {},
     "gemma3_text": {},
-    "gemma4_text": {},
-    "llama4_text": {},
     "gpt_oss": {},
     "mistral": {"sliding_window": WINDOW},
     "granitemoehybrid": {},
@@ -22,6 +22,7 @@ FAMILIES = {
     "lfm2": {},
     "deepseek_v3": {},
 }
+SAVED = "Llama 4", "Gemma 4"
 BLOCK = 16
 NEW_TOKENS = 36
 SEARCH = kg.BeamSearch(width=3, max_tokens=WINDOW + 4)
@@ -34,10 +35,21 @@ class Case(NamedTuple):
     model: object
     tokens: list
     beams: list
+    folder: Path | None = None
+    """If the model has been saved, engines load it from here."""
+
+    @classmethod
+    def of(cls, model, folder=None):
+        if folder:
+            model.save_pretrained(folder)
+        tokens = stock_greedy(model, PROMPTS[0], NEW_TOKENS)
+        return cls(model, tokens, stock_search(model, PROMPTS[1], SEARCH), folder)
 
     def engine(self, *, step_tokens=2048, stores=(), **cache):
         return kg.Engine.from_pretrained(
-            self.model,
+            self.folder or self.model,
+            device=self.model.device,
+            dtype=self.model.dtype,
             cache=kg.CacheConfig(**{"max_tokens": 2048, "state_slots": 32} | cache),
             scheduler=kg.SchedulerConfig(max_step_tokens=step_tokens),
             stores=stores,
@@ -54,11 +66,11 @@ class Case(NamedTuple):
         return [result.prompt_tokens - result.cached_tokens for result in results]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def case(request, device):
-    model = tiny_model(request.param, **FAMILIES[request.param]).to(device)
-    tokens = stock_greedy(model, PROMPTS[0], NEW_TOKENS)
-    return Case(model, tokens, stock_search(model, PROMPTS[1], SEARCH))
+@pytest.fixture(scope="module", params=[*FAMILIES, *SAVED])
+def case(request, device, tmp_path_factory):
+    if request.param in SAVED:
+        return Case.of(tiny_family(request.param).to(device), tmp_path_factory.mktemp("model"))
+    return Case.of(tiny_model(request.param, **FAMILIES[request.param]).to(device))
 
 
 async def test_cold_on_a_hit_and_in_a_second_turn(case):

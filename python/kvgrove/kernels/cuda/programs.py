@@ -18,8 +18,8 @@ TILE = 64
 # The queries and sums of more heads would not fit in a warp's registers.
 _MAX_DECODE_HEADS = 8
 _MAX_LATENT_HEADS = 2
-_MAX_NARROW_DIM = 256  # Wider heads take twice the registers, and decode without tensor cores.
-_MAX_WIDE_HEAD_BYTES = 8  # A warp takes four wide heads of 16 bits, or two of 32.
+_MAX_WIDE_HEADS = 2
+_MAX_NARROW_DIM = 256  # Wider heads decode without tensor cores, whose sums would not fit either.
 _MAX_MMA_SUMS = 256  # Nor would the sums of more dims, for a band of 16 queries.
 
 GATE_ELEMENTS = 8
@@ -346,8 +346,7 @@ class Shape:
         itemsize = 1 if self.is_fp8 else self.dtype.itemsize
         is_wide = max(self.key_dim, self.value_dim) > _MAX_NARROW_DIM
         if is_wide or tiling == PLAIN or self.block_alignment * itemsize % _MAX_LOAD_BYTES:
-            most = _MAX_WIDE_HEAD_BYTES // self.dtype.itemsize if is_wide else _MAX_DECODE_HEADS
-            slices = -(-self.group // most)
+            slices = -(-self.group // (_MAX_WIDE_HEADS if is_wide else _MAX_DECODE_HEADS))
             return Decoding("decode.cu", ATTEND_DECODE, -(-self.group // slices), slices)
         dims = self.key_dim + self.value_dim
         heads = 16 if self.group > 8 and dims <= _MAX_MMA_SUMS else 8
