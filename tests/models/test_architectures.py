@@ -22,7 +22,7 @@ FAMILIES = {
     "lfm2": {},
     "deepseek_v3": {},
 }
-SAVED = "Llama 4", "Gemma 4"
+SAVED = "Qwen3-VL", "Mistral Small 3", "Mistral Small 4", "Kimi K2.5", "Llama 4", "Gemma 4"
 BLOCK = 16
 NEW_TOKENS = 36
 SEARCH = kg.BeamSearch(width=3, max_tokens=WINDOW + 4)

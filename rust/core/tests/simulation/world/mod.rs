@@ -51,8 +51,11 @@ impl<'a> World<'a> {
             let size = rng.usize(1..=3 * tokens_per_block);
             let sink_tokens =
                 rng.usize(..4 * tokens_per_block).saturating_sub(2 * tokens_per_block);
-            let window =
-                Window { size, sink_tokens, is_chunked: sink_tokens == 0 && size % 3 != 0 };
+            let window = Window {
+                size,
+                sink_tokens,
+                is_chunked: sink_tokens == 0 && !size.is_multiple_of(3),
+            };
             config.groups.extend(vec![LayerKind::Window(window); rng.usize(1..=2)]);
         }
         if rng.u8(..3) == 0 {
