@@ -5,6 +5,7 @@ This takes minutes, so pytest collects it only by name: run `make test-models`.
 
 import pytest
 
+from tests.models.test_architectures import Case
 from tests.sparse import test_families as common
 from tests.tiny import FAMILIES, tiny_model
 
@@ -22,7 +23,7 @@ OVERRIDES = {
 
 @pytest.fixture(scope="module", params=OVERRIDES)
 def case(request, device):
-    return common.case_of(tiny_model(request.param, **OVERRIDES[request.param]).to(device))
+    return Case.of(tiny_model(request.param, **OVERRIDES[request.param]).to(device))
 
 
 test_cold_on_a_hit_and_in_a_second_turn = common.test_cold_on_a_hit_and_in_a_second_turn

@@ -130,6 +130,17 @@ _BUILDERS = {
         vision_config=_TOWER
         | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
     ),
+    "DeepSeek V3.2": partial(tiny_model, "deepseek_v32"),
+    "GLM-5": partial(tiny_model, "glm_moe_dsa"),
+    "Mistral Large 4": partial(tiny_image_model, "mistral_large4"),
+    "Qwen 4": partial(
+        _wrapper,
+        "qwen4",
+        "qwen4_text",
+        {"rope_parameters": _QWEN["text_config"]["rope_parameters"]},
+        **{name: value for name, value in _QWEN.items() if name != "text_config"},
+    ),
+    "DeepSeek V4": partial(tiny_model, "deepseek_v4"),
 }
 NAMES = tuple(_BUILDERS)
 

@@ -7,31 +7,23 @@ import torch
 import transformers
 
 import kvgrove as kg
-from tests.beams.oracles import stock_search
-from tests.images.tiny import tiny_image_model
 from tests.models import test_architectures as common
-from tests.models.test_architectures import NEW_TOKENS, PROMPTS, SEARCH, Case
+from tests.models.families import tiny_family
+from tests.models.test_architectures import NEW_TOKENS, PROMPTS, Case
 from tests.support import greedy
-from tests.tiny import stock_greedy, tiny_model
 
 pytestmark = pytest.mark.skipif(
     not hasattr(transformers.cache_utils, "DynamicCompressedLayer"),
     reason="the indexers of this transformers keep their keys in another way",
 )
 
-FAMILIES = ["mistral_large4", "deepseek_v4"]
+FAMILIES = ["Mistral Large 4", "DeepSeek V4"]
 """Between them, these have every feature. tests/models/every_indexer.py has the others."""
-
-
-def case_of(model):
-    tokens = stock_greedy(model, PROMPTS[0], NEW_TOKENS)
-    return Case(model, tokens, stock_search(model, PROMPTS[1], SEARCH))
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def case(request, device):
-    build = tiny_image_model if request.param == "mistral_large4" else tiny_model
-    return case_of(build(request.param).to(device))
+    return Case.of(tiny_family(request.param).to(device))
 
 
 test_cold_on_a_hit_and_in_a_second_turn = common.test_cold_on_a_hit_and_in_a_second_turn

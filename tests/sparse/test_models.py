@@ -16,6 +16,7 @@ from kvgrove.models.loader import load
 from tests.adapters.support import assert_all_differ, check, engine_for, make_adapter
 from tests.models.paged import assert_stock_logits, new_cache
 from tests.sparse.test_families import pytestmark  # noqa: F401
+from tests.speculation.test_cache import path_to
 from tests.support import random_tokens
 from tests.tiny import TOP_K, tiny_model
 
@@ -94,6 +95,31 @@ def test_every_logit_equals_stock_when_scores_come_in_parts(device, monkeypatch,
     monkeypatch.setattr(history, "MAX_SCORES", 500)
     stock = tiny_model(family).to(device)
     assert_stock_logits(load(stock)[0], stock, 5 * TOP_K + 3)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_each_branch_of_a_draft_selects_among_its_own_tokens(device, family):
+    stock, text = tiny_model(family).to(device), random_tokens(3 * TOP_K + 6, seed=0)
+    model, _ = load(stock)
+    draft, cache = kg.Draft(range(9), parents=[-1, -1, 0, 1, 3, 3, 5, 6, 7]), new_cache(model)
+    with cache.open(text) as seq:
+        for accepted in [1, 3, 5, 6, 7], [0, 2]:
+            with cache.prepare([seq], drafts=[draft]) as step:
+                logits = model(step)
+                step.commit([9], accepted=[accepted])
+            for node in 2, 4, 8:
+                tokens = torch.tensor([text + path_to(draft, node)], device=device)
+                expected = stock(tokens, use_cache=False).logits[0, -1]
+                torch.testing.assert_close(logits[1 + node], expected, atol=2e-4, rtol=2e-4)
+            text += [*accepted, 9]
+
+
+def test_keys_and_values_that_cannot_be_folded_are_selected_too(device):
+    stock = tiny_model("deepseek_v32").to(device)
+    stock.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda _, __, y: y.tanh())
+    model, _ = load(stock)
+    assert [type(layer) for layer in model.layers[1::2]] == [kg.Attention, kg.Latent]
+    assert_stock_logits(model, stock, 4 * TOP_K)
 
 
 def test_tied_scores_select_the_same_keys_in_any_chunks(device):

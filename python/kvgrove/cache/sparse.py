@@ -156,7 +156,7 @@ class SparseStep(History):
             is_seen = self._sees(layer if entries is None else entries, self._tokens, indices)
             indices = _distinct(indices.masked_fill(~is_seen, -1))[:, : candidates.max()]
 
-        width = indices.shape[1] + (0 if entries is None else (kind.window or 0) + kind.sink_tokens)
+        width = indices.shape[1] + (0 if entries is None else sum(self._reach(kind)))
         numbers = max(1, width) * (token_elements(kind) + 2 * q.shape[1])
         size = max(1, _MAX_GATHERED[q.device.type] // numbers)
         output = q.new_empty(*q.shape[:2], pages.value_dim)
@@ -177,10 +177,15 @@ class SparseStep(History):
 
     def _window(self, kind: Attention | Latent, tokens: torch.Tensor) -> torch.Tensor:
         """Return the positions of each token's sinks and window, each once, and -1 as padding."""
-        sinks = torch.arange(kind.sink_tokens, device=tokens.device).expand(len(tokens), -1)
-        back = torch.arange(kind.window or 0, device=tokens.device)
+        sinks, back = (torch.arange(count, device=tokens.device) for count in self._reach(kind))
         window = self.positions[tokens, None] - back
-        return torch.cat((sinks, window.masked_fill(window < kind.sink_tokens, -1)), dim=1)
+        window.masked_fill_(window < kind.sink_tokens, -1)
+        return torch.cat((sinks.expand(len(tokens), -1), window), dim=1)
+
+    def _reach(self, kind: Attention | Latent) -> tuple[int, int]:
+        """Return how many of a layer's sink tokens, and how much of its window, a row can fill."""
+        longest = int(self._metadata.seq_lens.max())
+        return min(kind.sink_tokens, longest), min(kind.window or 0, longest)
 
     def _sees(self, layer: int, tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """Return `[n, m]`: whether each of `[n]` tokens sees these positions or pooled keys."""
