@@ -10,6 +10,7 @@ from tests.sparse import test_families as common
 from tests.tiny import FAMILIES, tiny_model
 
 _DSA, _QWEN = FAMILIES["deepseek_v32"], FAMILIES["qwen4_text"]
+_DOTS = ["indexed_attention", "sliding_attention", "indexed_attention"]
 OVERRIDES = {
     "deepseek_v32": {},
     "glm_moe_dsa": {},
@@ -17,7 +18,7 @@ OVERRIDES = {
     "qwen4_moe_text": _QWEN,
     "axk2": _DSA,
     "hy_v4": _DSA,
-    "dots3_note_text": _DSA | {"layer_types": ["sliding_attention", "indexed_attention"]},
+    "dots3_note_text": _DSA | {"num_hidden_layers": 3, "layer_types": _DOTS},
 }
 
 
