@@ -408,8 +408,11 @@ _Linear: TypeAlias = tuple[torch.Tensor, torch.Tensor | None]
 _Norm: TypeAlias = tuple[torch.Tensor, float]
 """A float32 weight, and epsilon."""
 
-_Stack: TypeAlias = tuple[torch.Tensor, torch.Tensor, list[int]]
-"""Adapters' `down` and `up` for one linear layer, and where each one's ranks start."""
+_Stack: TypeAlias = (
+    tuple[torch.Tensor, torch.Tensor, list[int]]
+    | tuple[torch.Tensor, torch.Tensor, list[int], torch.Tensor, torch.Tensor | None]
+)
+"""Adapters' `down` and `up` for one linear layer, where their ranks start, and DoRA's tables."""
 
 @final
 class CpuLinear:

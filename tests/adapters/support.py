@@ -1,14 +1,16 @@
 """Adapters that the real PEFT makes, and PEFT's own model as their oracle."""
 
+import asyncio
 import copy
 import warnings
 
 import pytest
+import safetensors.torch
 import torch
 
 import kvgrove as kg
 from kvgrove.config import AdapterConfig
-from tests.support import greedy
+from tests.support import greedy, random_tokens
 from tests.tiny import stock_greedy
 
 peft = pytest.importorskip("peft")
@@ -25,6 +27,45 @@ def make_adapter(stock, folder, seed=0, **config):
         model = peft.get_peft_model(copy.deepcopy(stock), peft.LoraConfig(**settings | config))
         model.save_pretrained(folder, save_embedding_layers=_has_embeddings(config))
     return model.eval().base_model.model
+
+
+def train_adapter(stock, folder, seed=0, *, base=None, save_embedding_layers=None, **config):
+    """Save an adapter whose every trainable weight has moved, and return PEFT's load of it.
+
+    It is trained on `base`, if that is given, and loaded onto a copy of `stock`.
+    """
+    settings = {"r": 4, "target_modules": ["q_proj", "v_proj"]} | copy.deepcopy(config)
+    if save_embedding_layers is None:
+        save_embedding_layers = _has_embeddings(config)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        torch.default_generator.manual_seed(seed)
+        model = peft.get_peft_model(copy.deepcopy(base or stock), peft.LoraConfig(**settings))
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += 0.1 * torch.randn(weight.shape).to(weight)
+        model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
+    return peft_oracle(stock, folder)
+
+
+def peft_oracle(stock, folder):
+    with warnings.catch_warnings(action="ignore"):
+        return peft.PeftModel.from_pretrained(copy.deepcopy(stock), folder).eval().base_model.model
+
+
+def rewrite_tensors(folder, change):
+    """Replace an adapter's tensors, by name, with what `change` makes of them."""
+    file = folder / "adapter_model.safetensors"
+    tensors = change(safetensors.torch.load(file.read_bytes()))
+    safetensors.torch.save_file({name: t.contiguous().clone() for name, t in tensors.items()}, file)
+
+
+async def load_trained(engine, stock, folder, configs):
+    """Return the oracles by name, with `stock` under `None`."""
+    oracles = {None: stock}
+    for seed, (name, config) in enumerate(configs.items()):
+        oracles[name] = train_adapter(stock, folder / name, seed, **config)
+        await engine.load_adapter(name, folder / name)
+    return oracles
 
 
 def _has_embeddings(config):
@@ -46,6 +87,19 @@ async def check(engine, name, oracle, prompt, max_tokens=6):
     result = await engine.generate(prompt, greedy(max_tokens, logprobs=0), adapter=name)
     assert_follows(result, oracle, prompt)
     return result
+
+
+async def check_mixed(engine, oracles):
+    """Prompts of unlike lengths, some of them alike, so that rows are regrouped and chunked."""
+    lengths = (5, 37, 5, 18, 1)
+    names = list(oracles) * 2
+    prompts = [random_tokens(lengths[number % 5], number) for number in range(len(names))]
+    await asyncio.gather(
+        *(
+            check(engine, name, oracles[name], text)
+            for name, text in zip(names, prompts, strict=True)
+        )
+    )
 
 
 def assert_follows(result, oracle, prompt):

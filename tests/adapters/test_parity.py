@@ -14,6 +14,7 @@ from tests.adapters.support import (
     RANK_BYTES,
     assert_all_differ,
     check,
+    check_mixed,
     engine_for,
     make_adapter,
 )
@@ -39,19 +40,6 @@ async def load_all(engine, stock, folder, configs):
         oracles[name] = make_adapter(stock, folder / name, seed, **config)
         await engine.load_adapter(name, folder / name)
     return oracles
-
-
-async def check_mixed(engine, oracles):
-    """Prompts of unlike lengths, some of them alike, so that rows are regrouped and chunked."""
-    lengths = (5, 37, 5, 18, 1)
-    names = list(oracles) * 2
-    prompts = [random_tokens(lengths[number % 5], number) for number in range(len(names))]
-    await asyncio.gather(
-        *(
-            check(engine, name, oracles[name], text)
-            for name, text in zip(names, prompts, strict=True)
-        )
-    )
 
 
 @pytest.mark.parametrize("way", ["fused", "grouped", "masked"])

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 import kvgrove as kg
-from kvgrove.lora.loader import Factors, Weights
-from kvgrove.models.lora import current_members, current_stacks
+from kvgrove.lora.weights import Weights
+from kvgrove.models.lora import Factors, current_members, current_stacks
 
 VOCAB_SIZE = 12
 ADAPTER_BYTES = 8

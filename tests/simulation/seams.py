@@ -26,7 +26,7 @@ def simulated(machine):
         "stores.client.wait": machine.wait,
         "stores.client.time": machine,
         "cache.store_io.time": machine,
-        "lora.manager.PeftCacheManager._read": lambda _, folder, is_new: read_adapter(folder),
+        "lora.manager.PeftCacheManager._read": lambda _, folder, saved_names: read_adapter(folder),
     }
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():

@@ -5,7 +5,6 @@ import os
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -26,7 +25,8 @@ from kvgrove.errors import (
 )
 from kvgrove.kernels.cpu import end_openmp_pool
 from kvgrove.lora.layers import LoRAWorker
-from kvgrove.lora.loader import Weights, read_adapter
+from kvgrove.lora.loader import read_adapter
+from kvgrove.lora.weights import Weights
 from kvgrove.request import Request
 from kvgrove.resources.base import MAX_OVERTAKES, BaseResourceManager
 from kvgrove.storage.memory import free_bytes
@@ -56,7 +56,7 @@ class PeftCacheManager(BaseResourceManager):
         self._limits = {"host_bytes": host_bytes, "device_bytes": int(device_bytes)}
         self._worker = worker
         self._run = run
-        self._host = HostCache(host_bytes, partial(self._read, is_new=False), self._drop)
+        self._host = HostCache(host_bytes, self._read, self._drop)
         self._names_lock = anyio.Lock()
         """Makes loads and unloads take effect in the order of their calls."""
 
@@ -126,7 +126,7 @@ class PeftCacheManager(BaseResourceManager):
         path = _absolute_path(folder)
         async with self._names_lock:
             self._host.require_open()
-            weights = await self._read(path, is_new=True)
+            weights = await self._read(path, None)
             for limit, size_bytes in self._limits.items():
                 if weights.size_bytes > size_bytes:
                     raise AdapterTooLargeError(
@@ -144,17 +144,17 @@ class PeftCacheManager(BaseResourceManager):
         """Bind a new request to the weights that a name stands for now, until `end_request`."""
         request.adapter = self._submitted[request] = await self._host.pin(name, wait)
 
-    async def _read(self, folder: Path, is_new: bool) -> Weights:
+    async def _read(self, folder: Path, saved_names: frozenset[str] | None) -> Weights:
         layers = await join(self._run(self._worker.find_layers))
 
         def read() -> Weights:
             try:
-                return read_adapter(folder, layers.targets, is_new)
+                return read_adapter(folder, layers.targets, saved_names)
             finally:
                 end_openmp_pool()
 
         weights = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
-        layers.wrap(weights.modules)
+        layers.wrap([*weights.modules, *weights.overrides])
         return weights
 
     def _evict(self) -> None:
@@ -187,6 +187,7 @@ class _Source(NamedTuple):
     folder: Path
     key: str
     size_bytes: int
+    saved_names: frozenset[str]
 
 
 class HostCache:
@@ -199,7 +200,7 @@ class HostCache:
     def __init__(
         self,
         capacity_bytes: int,
-        read: Callable[[Path], Awaitable[Weights]],
+        read: Callable[[Path, frozenset[str]], Awaitable[Weights]],
         on_drop: Callable[[str], None],
     ) -> None:
         self._capacity_bytes = capacity_bytes
@@ -226,7 +227,7 @@ class HostCache:
         """Give a name to weights, and keep them unless requests pin all the room."""
         self.require_open()
         old = self.sources.get(name)
-        self.sources[name] = _Source(folder, weights.key, weights.size_bytes)
+        self.sources[name] = _Source(folder, weights.key, weights.size_bytes, weights.saved_names)
         if old is not None:
             self._release(old.key)
         if weights.key in self.weights:
@@ -298,7 +299,7 @@ class HostCache:
     async def _read_again(self, name: str, source: _Source) -> None:
         self.used_bytes += source.size_bytes
         try:
-            weights = await self._read(source.folder)
+            weights = await self._read(source.folder, source.saved_names)
         finally:
             self.used_bytes -= source.size_bytes
         if self.sources.get(name) != source:

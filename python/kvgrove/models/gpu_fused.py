@@ -16,7 +16,7 @@ from torch.nn.functional import linear, rms_norm
 
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.kernels.backend import FusedStepKernels, RmsNorm, StepKernels
-from kvgrove.models.lora import add_adapter
+from kvgrove.models.lora import add_adapter, has_scales
 from kvgrove.storage.pool import LayerLocation
 
 if TYPE_CHECKING:
@@ -138,6 +138,9 @@ class _Linears:
     def add_to(self, residual: torch.Tensor, x: torch.Tensor) -> None:
         """Add the output of the only layer to `residual`."""
         (module,), (path,) = self._modules, self._paths
+        if has_scales(path):
+            residual += self(x)[0]
+            return
         residual.addmm_(x, module.weight.T)
         if module.bias is not None:
             residual += module.bias

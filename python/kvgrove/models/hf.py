@@ -24,7 +24,7 @@ from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
-from kvgrove.models.lora import AdaptedForward, Stack
+from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
 from kvgrove.models.recurrent import Mixer, find_mixers
 from kvgrove.models.weights import SharedWeights, replace_weights
 
@@ -150,6 +150,9 @@ class TransformersModel:
         self.name: str = module.name_or_path or type(module).__name__
         self.model_id = model_id
         self.digest = digest
+        self.weights_version = 0
+        """It grows whenever the weights change."""
+
         self._shared = shared
         self._original = weakref.ref(original)
         self.device = module.device
@@ -171,7 +174,7 @@ class TransformersModel:
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
-        if self.fused and len(step.tokens) <= self.fused.max_tokens:
+        if self.fused and len(step.tokens) <= self.fused.max_tokens and fits_fused_layers():
             return self.fused(step)
         handler = _StepHandler(step)
         logits = forward_packed(self.module, handler, step.tokens, step.positions, step.logit_rows)
@@ -198,6 +201,7 @@ class TransformersModel:
         return list(self._shared.parameters.values()) if self._shared else []
 
     def _refresh(self) -> None:
+        self.weights_version += 1
         self.digest.reset()
         for forward in self._packed:
             forward.refresh()
@@ -257,7 +261,8 @@ def _eos_token_ids(module: "PreTrainedModel") -> tuple[int, ...]:
 # module's own weight at each call, so there is no copy to keep fresh.
 #
 # An adapter adds a product of two factors to `A` and `B`, and those move in the same way: a token
-# attends only to its own sequence, all of which has its adapter.
+# attends only to its own sequence, all of which has its adapter. DoRA scales the rows of `A` and
+# `B`, which is to scale the query before it is folded, and the value after.
 
 
 def _can_fold(module: torch.nn.Module) -> bool:
@@ -280,9 +285,11 @@ def _expand_kv(stock: Callable[..., Any], latent: torch.Tensor, rotary: torch.Te
 def _fold_query(module: Any, query: torch.Tensor) -> torch.Tensor:
     """Turn `[1, heads, tokens, key width]` into queries for the latent and the rotary key."""
     plain, rotary = query.tensor_split([module.qk_nope_head_dim], dim=-1)
+    if scales := _dora_scales(module):
+        plain = (plain * scales[0].mT).to(plain.dtype)
     folded = plain @ _by_head(module, module.kv_b_proj.weight)[0]
     if adapters := _adapters(module):
-        (down, up, _), is_other_adapter = adapters
+        (down, up, *_), is_other_adapter = adapters
         folded += (plain @ _by_head(module, up.T)[0]).masked_fill_(is_other_adapter, 0) @ down
     return torch.cat((folded, rotary), dim=-1)
 
@@ -292,16 +299,25 @@ def _unfold_output(module: Any, output: torch.Tensor) -> torch.Tensor:
     latents = output.transpose(0, 1)
     values = latents @ _by_head(module, module.kv_b_proj.weight)[1].mT
     if adapters := _adapters(module):
-        (down, up, _), is_other_adapter = adapters
+        (down, up, *_), is_other_adapter = adapters
         values += (latents @ down.T).masked_fill_(is_other_adapter, 0) @ _by_head(module, up.T)[
             1
         ].mT
+    if scales := _dora_scales(module):
+        values *= scales[1].mT
     return values.transpose(0, 1).contiguous()
 
 
 def _adapters(module: Any) -> tuple[Stack, torch.Tensor] | None:
     forward = module.kv_b_proj.forward
     return forward.current_factors() if isinstance(forward, AdaptedForward) else None
+
+
+def _dora_scales(module: Any) -> tuple[torch.Tensor, ...]:
+    """Return those for the rows of `A` and `B`, each `[heads, width, tokens]`, or nothing."""
+    forward = module.kv_b_proj.forward
+    scales = forward.current_scales() if isinstance(forward, AdaptedForward) else None
+    return () if scales is None else _by_head(module, scales.T)
 
 
 def _by_head(module: Any, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -20,7 +20,7 @@ from kvgrove.cache.forward import ForwardStep
 from kvgrove.cache.metadata import MAX_PADDED_ROWS, AttentionMetadata, padded_columns
 from kvgrove.errors import ArgumentTypeError
 from kvgrove.kernels.backend import RAGGED_TABLES, StepKind
-from kvgrove.lora.layers import FixedStacks, Stacks
+from kvgrove.lora.stacks import FixedStacks, Stacks
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.protocol import Model
 from kvgrove.runner.graph import Buffers, FullGraph, Graph, PiecewiseGraph, Recorder
@@ -30,6 +30,9 @@ from kvgrove.storage.pool import KVPool
 _log = logging.getLogger("kvgrove")
 
 GraphKind: TypeAlias = StepKind | Literal["piecewise"]
+
+_Adapters: TypeAlias = Literal["lora", "dora"]
+"""DoRA has graphs of its own, so that steps without it do not pay for its scales."""
 
 _SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, 256, 32), 256, 320, 384, 448)
 _MAX_SIZE = 512
@@ -58,7 +61,7 @@ class GraphLimits(NamedTuple):
 class _Key(NamedTuple):
     kind: GraphKind
     size: int
-    has_adapters: bool
+    adapters: _Adapters | None
 
     columns: int | None
     """The width of the block tables that the user's own code may read."""
@@ -90,7 +93,7 @@ class CudaGraphRunner:
         """Capture the graphs for all steps without adapters. Return a warning if that fails."""
         columns = padded_columns(1) if self._has_user_code else None
         keys = [
-            _Key(kind, size, False, columns) for kind in self._sizes for size in self._sizes[kind]
+            _Key(kind, size, None, columns) for kind in self._sizes for size in self._sizes[kind]
         ]
         try:
             # The largest come first, so that the others fit into their working memory.
@@ -103,10 +106,15 @@ class CudaGraphRunner:
     @torch.inference_mode()
     def replay(self, step: ForwardStep, stacks: Stacks | None = None) -> torch.Tensor | None:
         """Return the logits of `logit_rows`, or `None` if the model has to run the step itself."""
-        if (key := self._key_for(step.metadata, stacks is not None)) is None:
+        if stacks is not None and stacks.overrides:  # Their weights have no fixed addresses.
+            return None
+        adapters: _Adapters | None = None
+        if stacks is not None and stacks.modules:
+            adapters = "dora" if stacks.has_scales else "lora"
+        if (key := self._key_for(step.metadata, adapters)) is None:
             return None
         try:
-            if stacks is not None and not self._load_adapters(stacks):
+            if stacks and adapters and not self._load_adapters(stacks, adapters):
                 return None
             graph = self._graph(key)
             if key in self._unverified and isinstance(graph, FullGraph):
@@ -133,17 +141,17 @@ class CudaGraphRunner:
         self._graphs: dict[_Key, Graph] = {}
         self._unverified: set[_Key] = set()
         self._known_capturable: set[_Key] = set()
-        self._stacks: FixedStacks | None = None
+        self._stacks: dict[_Adapters, FixedStacks] = {}
         self._weights: list[torch.Tensor] = []
         self._addresses: list[int] = []
 
-    def _key_for(self, metadata: AttentionMetadata, has_adapters: bool) -> _Key | None:
+    def _key_for(self, metadata: AttentionMetadata, adapters: _Adapters | None) -> _Key | None:
         for kind in self._kinds_for(metadata):
             sizes = self._sizes.get(kind, ())
             if (index := bisect_left(sizes, len(metadata.tokens))) < len(sizes):
                 widths = (table.shape[1] for table in metadata.block_tables)
                 columns = padded_columns(max(widths)) if self._has_user_code else None
-                return _Key(kind, sizes[index], has_adapters, columns)
+                return _Key(kind, sizes[index], adapters, columns)
         return None
 
     def _kinds_for(self, metadata: AttentionMetadata) -> tuple[GraphKind, ...]:
@@ -164,13 +172,15 @@ class CudaGraphRunner:
                 return False
         return metadata.indirection is None or metadata.indirection[0].shape[1] <= self._beam_tokens
 
-    def _load_adapters(self, stacks: Stacks) -> bool:
+    def _load_adapters(self, stacks: Stacks, adapters: _Adapters) -> bool:
         """Copy the step's adapters to where graphs read them. Return whether they fit there."""
-        if self._stacks is None or not self._stacks.load(stacks):
-            if (larger := FixedStacks.with_room_for(stacks, self._stacks)) is None:
+        if (fixed := self._stacks.get(adapters)) is None or not fixed.load(stacks):
+            if (larger := FixedStacks.with_room_for(stacks, fixed)) is None:
                 return False
-            self._graphs = {key: own for key, own in self._graphs.items() if not key.has_adapters}
-            self._stacks = larger
+            self._graphs = {
+                key: own for key, own in self._graphs.items() if key.adapters != adapters
+            }
+            self._stacks[adapters] = larger
             return larger.load(stacks)
         return True
 
@@ -186,7 +196,7 @@ class CudaGraphRunner:
             self._recorder = Recorder(self._pool.device)
             self._weights = _weights_of(self._model)
             self._addresses = [tensor.data_ptr() for tensor in self._weights]
-        stacks = self._stacks.modules if self._stacks and key.has_adapters else {}
+        stacks = self._stacks[key.adapters].modules if key.adapters else {}
         common = self._model, self._pool, self._buffers, key.size, stacks
         graph: Graph
         if key.kind == "piecewise":

@@ -109,7 +109,7 @@ class ModelRunner:
     def _run_model(self, step: ForwardStep) -> torch.Tensor:
         """Run the model with the step's adapters, or replay a graph in its place."""
         stacks = self.lora.arrange(step) if step.adapters else None
-        with adapting(step, stacks.modules if stacks else {}):
+        with adapting(step, stacks.modules if stacks else {}, stacks.overrides if stacks else {}):
             logits = self._graphs.replay(step, stacks) if self._graphs else None
             return self._model(step) if logits is None else logits
 

@@ -20,8 +20,12 @@ type LinearArguments<'py> = (Exported<'py>, Option<Exported<'py>>);
 /// A float32 weight, and epsilon.
 type NormArguments<'py> = (Exported<'py>, f32);
 
-/// The `down`, `up` and `starts` of `Factors`.
-type Stack<'py> = (Exported<'py>, Exported<'py>, Vec<usize>);
+/// The fields of `Factors`, in their order.
+#[derive(FromPyObject)]
+pub enum Stack<'py> {
+    Lora(Exported<'py>, Exported<'py>, Vec<usize>),
+    Dora(Exported<'py>, Exported<'py>, Vec<usize>, Exported<'py>, Option<Exported<'py>>),
+}
 
 /// A layer, its step and its rank there, and a stack for each of its linear layers, or for none.
 type StageArguments<'py> =
@@ -124,8 +128,20 @@ fn norm((weight, epsilon): &NormArguments) -> PyResult<Norm> {
 }
 
 fn factors<'a>(stack: &'a Option<Stack>) -> PyResult<Option<Factors<'a>>> {
-    let Some((down, up, starts)) = stack else { return Ok(None) };
-    Ok(Some(Factors { down: down.matrix("down")?, up: up.matrix("up")?, starts }))
+    let (down, up, starts, scales, shifts) = match stack {
+        None => return Ok(None),
+        Some(Stack::Lora(down, up, starts)) => (down, up, starts, None, None),
+        Some(Stack::Dora(down, up, starts, scales, shifts)) => {
+            (down, up, starts, Some(scales), shifts.as_ref())
+        }
+    };
+    Ok(Some(Factors {
+        down: down.matrix("down")?,
+        up: up.matrix("up")?,
+        starts,
+        scales: scales.map(|scales| scales.matrix("scales")).transpose()?,
+        shifts: shifts.map(|shifts| shifts.matrix("shifts")).transpose()?,
+    }))
 }
 
 fn flat_mut<'a, T: Element>(

@@ -1,9 +1,11 @@
-//! LoRA beside a matrix: each row gains `x @ down.T @ up` from its own adapter.
+//! LoRA beside a matrix: each row gains `x @ down.T @ up` from its own adapter, and DoRA
+//! then scales its outputs.
 //!
 //! Threads take whole adapters, so each factor is read once for all the rows that use it.
 
 use super::matrix::Matrix;
 use super::rows::{add_scaled, dot};
+use crate::element::Dtype;
 use crate::error::{Result, require};
 use crate::simd::Simd;
 use crate::tensor::Tensor;
@@ -18,6 +20,11 @@ pub struct Factors<'a> {
     pub up: Tensor<'a>,
     /// Where each adapter's ranks begin, and where the last one's end.
     pub starts: &'a [usize],
+    /// Float32 `[adapters + 1, 1, outputs]`: what DoRA multiplies each adapter's outputs by. The
+    /// last row stands for no adapter, and is not read.
+    pub scales: Option<Tensor<'a>>,
+    /// Like `scales`: what is added after them, to undo their effect on a bias.
+    pub shifts: Option<Tensor<'a>>,
 }
 
 /// The adapters of a call. The default has none.
@@ -45,11 +52,14 @@ impl Adapters<'_> {
         let members =
             self.members.iter().map(|&adapter| i64::from(adapter) + 1).fold(0, i64::max) as usize;
         for ((matrix, part), factors) in layers().zip(self.factors) {
-            if let Some(Factors { down, up, starts }) = factors {
+            if let Some(Factors { down, up, starts, scales, shifts }) = factors {
                 require!(starts.len() > members && starts.is_sorted(), "bad starts {starts:?}");
                 let ranks = starts[starts.len() - 1];
                 down.expect("down", matrix.dtype, [ranks, 1, matrix.inputs])?;
                 up.expect("up", matrix.dtype, [ranks, 1, part.len()])?;
+                for table in [scales, shifts].into_iter().flatten() {
+                    table.expect("DoRA's table", Dtype::Float32, [starts.len(), 1, part.len()])?;
+                }
             }
         }
         Ok(())
@@ -98,7 +108,7 @@ impl Adapters<'_> {
     fn add<S: Simd>(self, simd: S, matrix: &Matrix, rows: &mut [Row]) {
         let (member, mut down_row) = (rows[0].member, vec![0.0; matrix.inputs]);
         for (part, factors) in matrix.parts.iter().zip(self.factors) {
-            let Some(Factors { down, up, starts }) = factors else { continue };
+            let Some(Factors { down, up, starts, scales, shifts }) = factors else { continue };
             let mut up_row = vec![0.0; part.len()];
             for rank in starts[member]..starts[member + 1] {
                 down.prefetch_head(rank + 2, 0);
@@ -110,6 +120,20 @@ impl Adapters<'_> {
                 }
                 for row in rows.iter_mut() {
                     add_scaled(&mut row.y[part.clone()], dot(simd, row.x, &down_row), &up_row);
+                }
+            }
+            if let Some(scales) = scales {
+                // SAFETY: `check` has found a row for each member.
+                unsafe { scales.widen_head(simd, member, 0, &mut up_row) };
+                for row in rows.iter_mut() {
+                    row.y[part.clone()].iter_mut().zip(&up_row).for_each(|(y, scale)| *y *= scale);
+                }
+            }
+            if let Some(shifts) = shifts {
+                // SAFETY: as for the scales.
+                unsafe { shifts.widen_head(simd, member, 0, &mut up_row) };
+                for row in rows.iter_mut() {
+                    add_scaled(&mut row.y[part.clone()], 1.0, &up_row);
                 }
             }
         }

@@ -1,0 +1,43 @@
+"""DoRA's scales: each output's magnitude, over the norm of its adapted weights.
+
+The norm depends on the model's weights. So an adapter holds only magnitudes, and its scales are
+found when a step first uses it, and again after the weights have changed.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from kvgrove.lora.targets import Target
+from kvgrove.lora.weights import Weights
+
+_CHUNK_ELEMENTS = 1 << 22
+"""No more of a weight than this exists in float32 at a time."""
+
+
+class Scales(NamedTuple):
+    """A module's output becomes `output * scale + shift`, which leaves its bias as it was."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor | None
+
+
+def find_scales(weights: Weights, targets: Mapping[str, Target]) -> dict[str, Scales]:
+    """Return float32 scales by path, on the device of each module."""
+    scales = {}
+    for path, magnitude in weights.magnitudes.items():
+        target = targets[path]
+        saved = weights.overrides[path].saved if path in weights.overrides else {}
+        weight, device = saved.get("weight", target.module.weight), target.module.weight.device
+        down, up = (factor.to(device, torch.float32) for factor in weights.modules[path])
+        by_output = weight.T if target.is_transposed else weight
+        count = max(1, _CHUNK_ELEMENTS // target.inputs)
+        norms = [
+            torch.addmm(rows.to(device, torch.float32), own, down).norm(dim=1)
+            for rows, own in zip(by_output.split(count), up.T.split(count), strict=True)
+        ]
+        scale = magnitude.to(device) / torch.cat(norms)
+        bias = saved.get("bias", getattr(target.module, "bias", None))
+        scales[path] = Scales(scale, None if bias is None else (1 - scale) * bias.to(device))
+    return scales
