@@ -241,7 +241,7 @@ async def test_plain_lora_has_the_key_under_which_its_blocks_were_stored(device,
         await engine.load_adapter("a", tmp_path)
         assert (
             engine.adapters.keys["a"]
-            == "lora-323a8ce332c61ea3b32e7264ef78bbc5a60536410be9bd570c626b6cbfb23668"
+            == "lora-73f3e0ae4102884430e62beff1eb35607b7dea760af0598508f047f71e0ed15f"
         )
 
 

@@ -47,7 +47,7 @@ def test_random_steps_on_every_instruction_set(isa, dtype, set_threads):
     random = np.random.default_rng(DTYPES.index(dtype))
     for softcap in (None, 3.0) * 3:
         kv_heads, group = random.integers(1, (3, 6)).tolist()
-        shape = Shape(kv_heads * group, kv_heads, *random.integers(1, 257, size=2).tolist())
+        shape = Shape(kv_heads * group, kv_heads, *random.integers(1, 513, size=2).tolist())
         check(partial(CpuKernels, isa=isa), CPU, random_scene(random), shape, dtype, None, softcap)
 
 
@@ -355,7 +355,7 @@ class TestBadInput:
         [
             ({"num_heads": 3}, "do not fill"),
             ({"num_heads": 2**62}, "do not fill"),
-            ({"key_dim": 257}, "dims from 1 to 256"),
+            ({"key_dim": 513}, "dims from 1 to 512"),
             ({"tokens_per_block": 3}, "power of two"),
             ({"data": torch.zeros(9, 512)[:, ::2]}, "contiguous"),
             ({"data": torch.zeros(256).expand(9, 256)}, "overlap"),

@@ -8,7 +8,7 @@ a row for each wanted logit.
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from math import prod
@@ -26,6 +26,7 @@ from kvgrove.lora.weights import Weights
 from kvgrove.models.cpu_fused import PackedForward
 from kvgrove.models.hf import TransformersModel, forward_packed
 from kvgrove.models.image_text import tower_paths
+from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedEmbedding, AdaptedForward, AdaptedModule, as_tuple
 from kvgrove.models.protocol import Model
 from kvgrove.models.recurrent import Mixer
@@ -255,3 +256,9 @@ class _NoCacheHandler:
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         return mixer.run(hidden)[0]
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        indexer.call_from_start(arguments, tensors, None)
+        return 0, tensors[0].new_zeros((1, 1), dtype=torch.int32)

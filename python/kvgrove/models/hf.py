@@ -10,7 +10,7 @@ since not every model forwards its keywords to its layers, and each thread has i
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -19,11 +19,13 @@ import torch
 
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
-from kvgrove.models import gpu_fused
+from kvgrove.layers import Layer, kv_source_of
+from kvgrove.models import gpu_fused, query_scaling, sparse
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
+from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
 from kvgrove.models.recurrent import Mixer, find_mixers
 from kvgrove.models.weights import SharedWeights, replace_weights
@@ -37,7 +39,7 @@ PAGED = "kvgrove"
 PROBED = "kvgrove_probe"  # `PAGED`, with masks that say which window they stand for.
 
 
-class Handler(Protocol):
+class Handler(sparse.IndexHandler, Protocol):
     """Serves the layers of one pass, in the order in which they run."""
 
     def attend(
@@ -46,6 +48,7 @@ class Handler(Protocol):
         """Attend with Q, K and V, each `[1, heads, tokens, dim]`. Return `[tokens, heads, dim]`.
 
         A latent has no V: its values are the first `options["value_dim"]` elements of K.
+        `options["given_kv"]` is the model's own two tensors, which show whether layers share them.
         """
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
@@ -55,10 +58,16 @@ class Handler(Protocol):
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 
+def _current_handler() -> Handler | None:
+    return _handler.get()
+
+
 def redirect(module: "PreTrainedModel") -> None:
     """Make the mixers and latents of `module` reach the handler. Call it once for a module."""
     for mixer in find_mixers(module):
         vars(mixer.module)["forward"] = partial(_mix, mixer)
+    query_scaling.redirect(module)
+    sparse.redirect(module, _current_handler)
     for part in module.modules():
         if _can_fold(part):
             vars(part)["expand_kv"] = partial(_expand_kv, cast(Any, part).expand_kv)
@@ -86,7 +95,7 @@ def forward_packed(
     """Run a redirected module on packed tokens, and return the logits of some rows."""
     outer = _handler.set(handler)
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), query_scaling.at_positions(positions):
             output = module(
                 input_ids=tokens[None],
                 position_ids=positions[None],
@@ -108,9 +117,12 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     handler = cast(Handler, _handler.get())
-    options["attention_mask"] = attention_mask
+    options["attention_mask"], options["given_kv"] = attention_mask, (key, value)
+    options["layer_idx"] = getattr(module, "layer_idx", None)
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
+    if sparse.take_selection(options) and key is value:
+        return handler.attend(query, key, None, options | {"value_dim": key.shape[-1]})[None], None
     if "expand_kv" not in vars(module):
         return handler.attend(query, key, value, options)[None], None
 
@@ -158,6 +170,9 @@ class TransformersModel:
         self.device = module.device
         self.dtype = found.dtype
         self.layers = found.layers
+        self.kv_scales: list[tuple[float, float]] | None = None
+        """The checkpoint's scales for an FP8 cache, if it has any."""
+
         self.vocab_size = found.vocab_size
         self.eos_token_ids = _eos_token_ids(module)
         self.generation_config = module.generation_config
@@ -176,7 +191,7 @@ class TransformersModel:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
         if self.fused and len(step.tokens) <= self.fused.max_tokens and fits_fused_layers():
             return self.fused(step)
-        handler = _StepHandler(step)
+        handler = _StepHandler(step, self.layers)
         logits = forward_packed(self.module, handler, step.tokens, step.positions, step.logit_rows)
         if handler.calls != len(self.layers):
             raise ModelError(f"the model ran {handler.calls} of its {len(self.layers)} layers")
@@ -212,8 +227,9 @@ class TransformersModel:
 class _StepHandler:
     """Serves the `n`-th call of a pass from layer `n` of a step."""
 
-    def __init__(self, step: ForwardStep) -> None:
+    def __init__(self, step: ForwardStep, layers: Sequence[Layer]) -> None:
         self._step = step
+        self._layers = layers
         self.calls = 0
 
     def attend(
@@ -221,12 +237,33 @@ class _StepHandler:
     ) -> torch.Tensor:
         layer, sinks = self._next_layer(), options.get("s_aux")
         scale, softcap = options.get("scaling"), options.get("softcap")
+        has_indices, entries = options.get("indices") is not None, options.get("entries")
 
-        def attend(step: ForwardStep, *qkv: torch.Tensor) -> torch.Tensor:
-            return step.attend(layer, *qkv, scale=scale, softcap=softcap, sinks=sinks)
+        def attend(step: ForwardStep, *tensors: Any) -> torch.Tensor:
+            qkv, indices = (tensors[:-1], tensors[-1]) if has_indices else (tensors, None)
+            return step.attend(
+                layer,
+                *qkv,
+                scale=scale,
+                softcap=softcap,
+                sinks=sinks,
+                indices=indices,
+                entries=entries,
+            )
 
-        by_token = [x[0].transpose(0, 1) for x in (q, k, v) if x is not None]
+        is_shared = layer < len(self._layers) and kv_source_of(self._layers[layer]) is not None
+        tensors = (q,) if is_shared else (q, k, v)
+        by_token = [x[0].transpose(0, 1) for x in tensors if x is not None]
+        if has_indices:
+            by_token.append(options["indices"][0])
         return self._step.run_eagerly(attend, *by_token)
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        layers = [self._next_layer() for _ in indexer.layers]
+        run = partial(indexer.run_packed, layers[0], arguments)
+        return layers[-1], self._step.run_eagerly(run, *tensors)
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         run = partial(mixer.run_packed, self._next_layer())

@@ -6,16 +6,19 @@ So one pass runs on a few tokens, with zeros for attention's output, and each ca
 layer, run a layer twice, or have attention and a mixer side by side.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
-from kvgrove.layers import Attention, Latent, Layer, Recurrent, window_of
+from kvgrove.layers import Attention, Indexer, Latent, Layer, Recurrent
 from kvgrove.models.hf import PAGED, PROBED, forward_packed, select_attention
+from kvgrove.models.indexer import Arguments, IndexerForward
+from kvgrove.models.indexer_check import check_indexers
 from kvgrove.models.recurrent import RECURRENT_LAYER_TYPES, Mixer, recurrent_layers
+from kvgrove.models.sparse import SPARSE_LAYER_TYPES, SelectionProbe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -40,6 +43,8 @@ class ModelProbe:
     dtype: torch.dtype
     limit: ContextLimit | None
     vocab_size: int
+    decoder_layers: dict[int, int]
+    """The model's own index for each of `layers` that attends."""
 
 
 def probe(module: "PreTrainedModel") -> ModelProbe:
@@ -67,10 +72,12 @@ def probe(module: "PreTrainedModel") -> ModelProbe:
     if len(logits):
         raise UnsupportedModelError("it ignores logits_to_keep")
 
-    windows = set(filter(None, map(window_of, handler.layers)))
-    limit = min((*context_limits(module.config, windows), *handler.limits), default=None)
+    limit = min((*context_limits(module.config, handler.extents), *handler.limits), default=None)
+    handler.selections.require_all(module.config)
+    check_indexers(handler.selections.calls, limit and limit.positions)
     layers = tuple(_without_unused_window(limit, layer) for layer in handler.layers)
-    return ModelProbe(layers, next(iter(handler.dtypes), module.dtype), limit, logits.shape[-1])
+    dtype = next(iter(handler.dtypes), module.dtype)
+    return ModelProbe(layers, dtype, limit, logits.shape[-1], handler.decoder_layers)
 
 
 class _ProbeHandler:
@@ -78,30 +85,52 @@ class _ProbeHandler:
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
+        self.decoder_layers: dict[int, int] = {}
         self.dtypes: set[torch.dtype] = set()
         self.limits: list[ContextLimit] = []
+        self.extents: set[MaskExtent] = set()
+        self.selections = SelectionProbe()
+        self._stored: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None, options: dict[str, Any]
     ) -> torch.Tensor:
+        self.selections.accept(options)
         _check_call(q, k, options)
-        window, chunk = extent_of(options["attention_mask"])
-        if chunk:
-            self.limits.append(chunk_limit(chunk))
+        if options["layer_idx"] is not None:
+            self.decoder_layers[len(self.layers)] = options["layer_idx"]
+        window, chunk = extent = extent_of(options["attention_mask"])
+        self.extents.add(extent)
         # Flash attention obeys this option and not the mask, so stock has two answers past it.
         if (passed := options.get("sliding_window")) and passed != window:
             self.limits.append(window_limit(min(passed, window or passed)))
 
+        layer: Attention | Latent
         if v is None:
             value_dim = options["value_dim"]
-            self.layers.append(Latent(k.shape[3], value_dim, window=window))
+            layer = Latent(k.shape[3], value_dim)
         else:
             value_dim = v.shape[3]
-            self.layers.append(
-                Attention(k.shape[1], k.shape[3], value_dim=value_dim, window=window)
-            )
+            layer = Attention(k.shape[1], k.shape[3], value_dim=value_dim)
+        layer = replace(layer, window=window or chunk, chunked=bool(chunk))
+        self.layers.append(replace(layer, kv_source=self._find_source(layer, options["given_kv"])))
         self.dtypes.update(tensor.dtype for tensor in (q, k, v) if tensor is not None)
         return q.new_zeros(_TOKENS, q.shape[1], value_dim)
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        selection = self.selections.index(indexer, arguments, tensors)
+        self.layers += indexer.layers
+        return len(self.layers) - 1, selection
+
+    def _find_source(self, layer: Layer, kv: tuple[torch.Tensor, torch.Tensor]) -> int | None:
+        """Return the earlier layer of the same kind that was given these very tensors, if any."""
+        for index, (k, v) in self._stored.items():
+            if k is kv[0] and v is kv[1] and self.layers[index] == layer:
+                return index
+        self._stored[len(self.layers)] = kv
+        return None
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         output, state = mixer.run(hidden)
@@ -132,8 +161,12 @@ def _check_call(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> No
 
 def _without_unused_window(limit: ContextLimit | None, layer: Layer) -> Layer:
     """Drop a layer's window if the context can never outgrow it."""
-    if limit and not isinstance(layer, Recurrent) and (layer.window or 0) >= limit.positions:
-        return replace(layer, window=None)
+    if (
+        limit
+        and not isinstance(layer, Recurrent | Indexer)
+        and (layer.window or 0) >= limit.positions
+    ):
+        return replace(layer, window=None, chunked=False)
     return layer
 
 
@@ -186,7 +219,7 @@ def window_limit(window: int) -> ContextLimit:
 
 
 def chunk_limit(chunk: int) -> ContextLimit:
-    return ContextLimit(chunk, "the model's attention chunk, which the cache does not apply")
+    return ContextLimit(chunk, "the model's attention chunk, which its masks do not apply")
 
 
 def refuse_by_config(config: "PreTrainedConfig") -> None:
@@ -199,24 +232,23 @@ def refuse_by_config(config: "PreTrainedConfig") -> None:
         raise UnsupportedModelError("its attention is bidirectional")
     if getattr(getattr(text, "attn_config", text), "alibi", False):
         raise UnsupportedModelError("it biases attention with ALiBi")
-    if getattr(text, "attn_temperature_tuning", False):
-        raise UnsupportedModelError(
-            "it scales queries by a token's row in the batch (attn_temperature_tuning)"
-        )
     layer_types = set(getattr(text, "layer_types", None) or ())
     if recurrent_layers(config) and (states := getattr(text, "number_of_conv_states", 1)) > 1:
         raise UnsupportedModelError(f"its recurrent layers keep {states} convolutions each")
     if (
         unknown := layer_types
         - _CAUSAL_LAYER_TYPES
+        - SPARSE_LAYER_TYPES
         - RECURRENT_LAYER_TYPES
         - _STATELESS_LAYER_TYPES
     ):
         raise UnsupportedModelError(f"it has layers that are not dense attention ({min(unknown)})")
 
 
-def context_limits(config: "PreTrainedConfig", windows: Container[int]) -> Iterator[ContextLimit]:
-    """Yield every limit that `config` sets, given the `windows` that the cache applies."""
+def context_limits(
+    config: "PreTrainedConfig", extents: Container[MaskExtent]
+) -> Iterator[ContextLimit]:
+    """Yield every limit that `config` sets, given the `extents` that the cache applies."""
     text = config.get_text_config()
     layer_types = getattr(text, "layer_types", None)
     for index, layer in enumerate(text.per_layer_config):
@@ -225,10 +257,18 @@ def context_limits(config: "PreTrainedConfig", windows: Container[int]) -> Itera
         yield from _position_limits(layer, layer_type)
         window = getattr(layer, "sliding_window", None)
         # transformers' own cache drops what lies beyond this window, even if no mask does.
-        if window and window not in windows and layer_type in (None, *_WINDOWED_LAYER_TYPES):
+        if (
+            window
+            and MaskExtent(window) not in extents
+            and layer_type in (None, *_WINDOWED_LAYER_TYPES)
+        ):
             yield window_limit(window)
         chunk = getattr(layer, "attention_chunk_size", None)
-        if chunk and layer_type in (None, "chunked_attention"):
+        if (
+            chunk
+            and MaskExtent(chunk=chunk) not in extents
+            and layer_type in (None, "chunked_attention")
+        ):
             yield chunk_limit(chunk)
 
 

@@ -16,7 +16,8 @@ from kvgrove._native import MAX_BLOCKS
 from kvgrove.config import CacheConfig
 from kvgrove.errors import DeviceError, EngineClosedError, InvalidArgumentError
 from kvgrove.kernels.backend import FP8, Kernels, Pages, kernels_for, require_alive
-from kvgrove.layers import Latent, Layer, Recurrent, state_bytes, token_elements
+from kvgrove.kernels.sparse import index_pages, reinterpreted
+from kvgrove.layers import Indexer, Latent, Layer, Recurrent, kv_source_of, state_bytes, token_bytes
 from kvgrove.sizing import Group, element_bytes, group_layers
 from kvgrove.storage.host import HostPool
 from kvgrove.storage.memory import Frames, Planes, free_bytes, free_host_bytes, usable_bytes
@@ -189,7 +190,15 @@ class KVPool:
         self.tokens_per_block = config.tokens_per_block
         self.kv_dtype = config.kv_dtype or dtype
         self._element_bytes = element_bytes(dtype, config.kv_dtype)
-        self.scales = _scales(config, self.kv_dtype, len(layers))
+        self.kv_sources = {
+            index: source
+            for index, layer in enumerate(layers)
+            if (source := kv_source_of(layer)) is not None
+        }
+        """For each layer that stores no K and V of its own, the layer whose it reads."""
+
+        scales = _scales(config, self.kv_dtype, len(layers))
+        self.scales = [scales[self.kv_sources.get(index, index)] for index in range(len(layers))]
         self.is_released = False
         self.exposed_layers: set[int] = set()
         """The layers whose K and V have been handed out, so that others may write to them."""
@@ -198,7 +207,7 @@ class KVPool:
         self.frames = Frames(device if self._is_cuda else torch.device("cpu"))
 
         # The core needs some group. Without attention layers it is one that takes no bytes.
-        self.groups = group_layers(layers).groups or (Group((), None, 0),)
+        self.groups = group_layers(layers, self._element_bytes).groups or (Group((), None, 0),)
         widths, offsets = _lay_out(
             [[self._width(layer) for layer in group.layers] for group in self.groups]
         )
@@ -216,13 +225,18 @@ class KVPool:
                 for number, group in enumerate(self.groups)
                 for index, layer in enumerate(group.layers)
             }
+        self.locations |= {layer: self.locations[at] for layer, at in self.kv_sources.items()}
         self._group_numbers = {layer: location.group for layer, location in self.locations.items()}
         self.kernels: list[Kernels] = []
         """One for each group."""
 
         if self.blocks.mover is not None:
             pages = (
-                [self.locations[layer].pages for layer in group.layers] for group in self.groups
+                [
+                    reinterpreted(self.locations[layer].pages, self.kv_dtype)
+                    for layer in group.layers
+                ]
+                for group in self.groups
             )
             self.kernels = [kernels_for(own, dtype) for own in pages]
 
@@ -252,7 +266,7 @@ class KVPool:
         if self.is_released:
             raise DeviceError("the pool's memory has been released")
         views = self.location_of(layer).pages.views()
-        self.exposed_layers.add(int(layer))
+        self.exposed_layers.add(self.kv_sources.get(int(layer), int(layer)))
         return views
 
     def catch_up(self) -> None:
@@ -277,7 +291,7 @@ class KVPool:
     def non_finite(self, layer: int, slots: NDArray[np.int64]) -> torch.Tensor:
         """Return for each slot whether any of a layer's K and V in it is NaN or infinite."""
         blocks, offsets = self.upload(np.stack(np.divmod(slots, self.tokens_per_block)))
-        mask = _NON_FINITE_BITS[self.kv_dtype]
+        mask = _NON_FINITE_BITS[self.locations[layer].pages.data.dtype]
         keys, values = (
             bits[blocks, offsets].flatten(1) & mask == mask for bits in self._bits(layer)
         )
@@ -349,21 +363,27 @@ class KVPool:
         return torch.from_numpy(array if self.is_meta else array.copy())
 
     def _bits(self, layer: int) -> list[torch.Tensor]:
-        dtype = _INTEGERS[self._element_bytes]
-        return [view.view(dtype) for view in self.locations[layer].pages.views()]
+        return [view.view(_INTEGERS[view.itemsize]) for view in self.locations[layer].pages.views()]
 
     def _width(self, index: int) -> int:
         layer = self.layers[index]
         assert not isinstance(layer, Recurrent)
-        return token_elements(layer) * self.tokens_per_block * self._element_bytes
+        return token_bytes(layer, self._element_bytes) * self.tokens_per_block
 
     def _pages(self, index: int, plane: int, offset: int) -> Pages:
         layer, tokens, scales = self.layers[index], self.tokens_per_block, self.scales[index]
-        data = self.blocks.tensors[plane][:, offset : offset + self._width(index)].view(
-            self.kv_dtype
-        )
+        raw = self.blocks.tensors[plane][:, offset : offset + self._width(index)]
+        if isinstance(layer, Indexer):
+            return index_pages(raw, layer, tokens)
+        data = raw.view(self.kv_dtype)
         assert not isinstance(layer, Recurrent)
-        pages = partial(Pages, window=layer.window, sink_tokens=layer.sink_tokens, scales=scales)
+        pages = partial(
+            Pages,
+            window=layer.window,
+            sink_tokens=layer.sink_tokens,
+            is_chunked=layer.chunked,
+            scales=scales,
+        )
         if isinstance(layer, Latent):
             return pages(data, 1, tokens, layer.dim, layer.value_dim, is_latent=True)
         dims = layer.head_dim, layer.value_dim or layer.head_dim
