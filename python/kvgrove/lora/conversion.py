@@ -286,7 +286,7 @@ class Converter:
     def _require_vocabulary(self, path: str, size: int) -> None:
         """Refuse another number of tokens than the model's, if the module has a row for each."""
         part: Any = self._targets.parts[path]
-        if part is self._targets.input_embedding or part is self._targets.head:
+        if self._targets.parts[path] in (self._targets.input_embedding, self._targets.head):
             own = getattr(part, "num_embeddings", None) or part.out_features
             if size != own:
                 raise UnsupportedAdapterError(
