@@ -19,7 +19,9 @@ _TOWER = {
     "num_attention_heads": 2,
     "patch_size": 4,
 }
-_QWEN = IMAGE_FAMILIES["qwen3_5"]
+_QWEN = dict(IMAGE_FAMILIES["qwen3_5"])
+_QWEN_TEXT = _QWEN.pop("text_config")
+_AXES = _QWEN_TEXT["rope_parameters"]
 _MISTRAL4 = FAMILIES["deepseek_v3"] | {
     # Its queries are scaled by how often their position has passed the original length.
     "rope_parameters": {
@@ -66,13 +68,7 @@ _BUILDERS = {
     "OLMo 3": partial(tiny_model, "olmo3", num_hidden_layers=4, sliding_window=WINDOW),
     "gpt-oss": partial(tiny_model, "gpt_oss"),
     "Gemma 3": partial(tiny_image_model, "gemma3"),
-    "Qwen3.5": partial(
-        _wrapper,
-        "qwen3_5_moe",
-        "qwen3_5_moe_text",
-        _QWEN["text_config"],
-        **{name: value for name, value in _QWEN.items() if name != "text_config"},
-    ),
+    "Qwen3.5": partial(_wrapper, "qwen3_5_moe", "qwen3_5_moe_text", _QWEN_TEXT, **_QWEN),
     "Granite 4": partial(tiny_model, "granitemoehybrid"),
     "Nemotron 3": partial(
         tiny_model,
@@ -130,6 +126,11 @@ _BUILDERS = {
         vision_config=_TOWER
         | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
     ),
+    "DeepSeek V3.2": partial(tiny_model, "deepseek_v32"),
+    "GLM-5": partial(tiny_model, "glm_moe_dsa"),
+    "Mistral Large 4": partial(tiny_image_model, "mistral_large4"),
+    "Qwen 4": partial(_wrapper, "qwen4", "qwen4_text", {"rope_parameters": _AXES}, **_QWEN),
+    "DeepSeek V4": partial(tiny_model, "deepseek_v4"),
 }
 NAMES = tuple(_BUILDERS)
 

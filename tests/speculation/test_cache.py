@@ -2,12 +2,13 @@
 
 import pickle
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 import kvgrove as kg
-from tests.layers.support import FULL, STATE, Mixed, compute, new_cache, serve, window
+from tests.layers.support import FULL, STATE, Mixed, chunks, compute, new_cache, serve, window
 from tests.support import kept, random_tokens, span
 
 TREE = kg.Draft([10, 11, 12, 13, 14], parents=[-1, -1, 0, 1, 3])
@@ -48,7 +49,10 @@ def test_a_tree_gives_positions_a_mask_and_logit_rows():
 def test_random_drafts_give_the_logits_of_a_model_without_a_cache(device, seed):
     rng = random.Random(seed)
     kinds = [FULL, STATE, kg.Latent(1, 1), window(rng.randint(1, 12), rng.choice([0, 2]), 2)]
-    model = Mixed(rng.choices(kinds, k=rng.randint(1, 3)), device)
+    layers = rng.choices([*kinds, chunks(rng.randint(1, 12))], k=rng.randint(1, 3))
+    if seed % 2 and layers[0] is not STATE:
+        layers.append(replace(layers[0], kv_source=0))
+    model = Mixed(layers, device)
     cache = new_cache(model.layers, 4096, rng.choice([1, 4, 16]), device=device, state_slots=32)
     texts = [random_tokens(rng.randint(1, 30), 0, 50) for _ in range(3)]
     sequences = [cache.open(text) for text in texts]
