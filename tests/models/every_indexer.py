@@ -10,7 +10,7 @@ from tests.sparse import test_families as common
 from tests.tiny import FAMILIES, tiny_model
 
 _DSA, _QWEN = FAMILIES["deepseek_v32"], FAMILIES["qwen4_text"]
-_DOTS = ["indexed_attention", "sliding_attention", "indexed_attention"]
+_DOTS = ["sliding_attention", "sliding_attention", "indexed_attention"]
 OVERRIDES = {
     "deepseek_v32": {},
     "glm_moe_dsa": {},
