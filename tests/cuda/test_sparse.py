@@ -23,6 +23,7 @@ DENSE_MLP = {"num_hidden_layers": 1, "index_topk": 4}
     [
         ("deepseek_v32", DENSE_MLP, 3),
         pytest.param("qwen4_text", {"indexer_budget": 4}, 5, marks=long_run),
+        pytest.param("deepseek_v4", {"index_topk": 2, "sliding_window": 4}, 7, marks=long_run),
     ],
 )
 async def test_a_model_with_an_indexer_replays_piecewise(
