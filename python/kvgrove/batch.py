@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvgrove.cache.inputs import Draft
 from kvgrove.cache.metadata import AttentionMetadata
+from kvgrove.images import PromptImages
 from kvgrove.outputs import Output
 from kvgrove.params import BeamSearch, CompiledGrammar, Sampling
 
@@ -36,6 +37,8 @@ class NewRequest(NamedTuple):
 
     answers: tuple[tuple[int, ...], ...]
     """Each sample's tokens so far."""
+
+    images: PromptImages | None = None
 
 
 class ScheduledSequence(NamedTuple):

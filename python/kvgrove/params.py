@@ -18,6 +18,7 @@ from kvgrove._native import MAX_WIDTH, Trie
 from kvgrove.cache.inputs import Integers, for_native, require_dense
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 from kvgrove.grammar import Grammar
+from kvgrove.images import Image, image_parts, is_image_part, read_images, without_images
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -310,7 +311,8 @@ class Chat:
     """
 
     messages: Sequence[Mapping[str, Any]]
-    """An assistant's message may have the `reasoning` and the `tool_calls` of an earlier output."""
+    """An assistant's message may have the `reasoning` and the `tool_calls` of an earlier output.
+    Content may be a list of parts, with images such as `{"type": "image", "image": picture}`."""
 
     _: KW_ONLY
 
@@ -329,28 +331,37 @@ class Chat:
     template_kwargs: Mapping[str, Any] | None = None
     """Variables for the chat template, such as `enable_thinking`."""
 
+    processor_kwargs: Mapping[str, Any] | None = None
+    """Arguments for the processor of its images, such as `max_pixels`."""
+
     def __post_init__(self) -> None:
         for name in "parallel_tool_calls", "continue_final_message":
             checks.instance(name, getattr(self, name), bool)
-        messages = _as_json("messages", self.messages)
+        messages = _as_json("messages", without_images(self.messages))
         for message in messages if isinstance(messages, list) else ():
             if isinstance(message, dict) and message.get("role") == "assistant":
                 message["content"] = "" if message.get("content") is None else message["content"]
         check_messages(messages)
         tools = () if self.tools is None else checks.items("tools", self.tools)
-        kwargs = {} if self.template_kwargs is None else self.template_kwargs
+        for name in "template_kwargs", "processor_kwargs":
+            checks.set_fields(self, **{name: checked_kwargs(name, getattr(self, name))})
+        images = read_images(list(image_parts(self.messages)))
+        for part, image in zip(image_parts(messages), images, strict=True):
+            part["image"] = image
         checks.set_fields(
             self,
             messages=[_checked_message(index, message) for index, message in enumerate(messages)],
             tools=[_checked_tool(index, tool) for index, tool in enumerate(tools)],
-            template_kwargs=checks.instance(
-                "template_kwargs", _as_json("template_kwargs", kwargs), dict
-            ),
         )
         names = [tool["function"]["name"] for tool in self.tools]
         if len(set(names)) < len(names):
             raise InvalidArgumentError("two tools have the same name")
         checks.set_fields(self, tool_choice=_checked_tool_choice(self.tool_choice, names))
+
+    @property
+    def images(self) -> list[Image]:
+        """Those of all its messages, in order."""
+        return [part["image"] for part in image_parts(self.messages)]
 
     @property
     def may_call(self) -> bool:
@@ -377,6 +388,10 @@ class Chat:
     def continued_text(self) -> str:
         """The text that the answer continues."""
         return "".join(message_texts(self.messages[-1])) if self.continue_final_message else ""
+
+
+def checked_kwargs(name: str, given: object) -> dict[str, Any]:
+    return checks.instance(name, _as_json(name, {} if given is None else given), dict)
 
 
 def _as_json(name: str, value: object) -> Any:
@@ -456,9 +471,10 @@ def _checked_message(index: int, message: dict[str, Any]) -> dict[str, Any]:
 
 
 def message_texts(message: Mapping[str, Any]) -> list[str]:
-    """Return a message's text, or that of each of its parts."""
-    content = message.get("content") or ""
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
+    """Return a message's text, or that of each of its parts but the images."""
+    if isinstance(content := message.get("content") or "", str):
+        return [content]
+    return [part["text"] for part in content if not is_image_part(part)]
 
 
 def _is_text_part(part: object) -> bool:
@@ -483,9 +499,10 @@ def check_messages(messages: object) -> None:
             if key not in message:
                 raise InvalidArgumentError(f"message {index} has no {key!r}")
             if key == "content" and isinstance(parts := message[key], list | tuple) and parts:
-                if not all(map(_is_text_part, parts)):
+                if not all(_is_text_part(part) or is_image_part(part) for part in parts):
                     raise InvalidArgumentError(
                         f'each part of message {index} must be {{"type": "text", "text": a str}}'
+                        " or an image"
                     )
             elif not isinstance(message[key], str):
                 found = type(message[key]).__name__

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove.cache.core import ModelId
-from kvgrove.cache.inputs import Draft
+from kvgrove.cache.inputs import Draft, Media
 from kvgrove.cache.retention import Retention
 from kvgrove.cache.sequence import Sequence
+from kvgrove.images import PromptImages
 from kvgrove.outputs import Output
 from kvgrove.params import BeamSearch, CompiledGrammar, Sampling
 
@@ -70,6 +71,7 @@ class Request:
     width: int
     """The number of its beams or samples, which is the most rows that it has in a decode step."""
 
+    images: PromptImages | None = field(default=None, repr=False)
     salt: str | bytes | None = None
     tenant: str | bytes | None = None
 
@@ -148,6 +150,11 @@ class Request:
     def model_id(self) -> str | None:
         """Identifies the weights under which it last started, by their digest if possible."""
         return self.identity.key if self.identity else None
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """The spans of its images. All images have the same tokens, and differ in the digest."""
+        return self.images.media if self.images else ()
 
     @property
     def prompt_len(self) -> int:

@@ -305,7 +305,8 @@ class ModelProposer:
         if sample_id in self._evicted:
             return None
         if sample_id not in self._sequences:
-            opened = self.cache.open(request.prompt, salt=request.salt)
+            media = request.images.media if request.images else None
+            opened = self.cache.open(request.prompt, salt=request.salt, media=media)
             self._sequences[sample_id] = _DraftSequence(opened)
         self._sequences[sample_id].follow(answer)
         return self._sequences[sample_id]
@@ -374,7 +375,7 @@ def new_proposer(
 
     model, draft_tokenizer = options.name_or_folder, None
     if hasattr(model, "generate") or not (callable(model) and hasattr(model, "layers")):
-        model, draft_tokenizer = load(model, device=device, dtype=dtype)
+        model, draft_tokenizer = load(model, device=device, dtype=dtype, language_model_only=True)
     size, target_size = getattr(model, "vocab_size", None), getattr(target, "vocab_size", None)
     if size and target_size and size != target_size:
         raise InvalidArgumentError(

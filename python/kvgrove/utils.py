@@ -1,14 +1,15 @@
-"""Small helpers for every package: optional imports, and waiting across tasks and threads."""
+"""Small helpers for every package: optional imports, waiting across tasks, and an LRU cache."""
 
 import asyncio
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
 
@@ -148,3 +149,38 @@ async def watch(future: "Future[Any]", limit_s: float | None = None) -> bool:
         with anyio.move_on_after(limit_s):
             await ended.wait()
     return future.done()
+
+
+class LRUCache(Generic[T]):
+    """Keeps the values that were last used, up to a total size. Threads may share it."""
+
+    def __init__(self, max_size: int) -> None:
+        self._free = max_size
+        self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: T, size: int) -> None:
+        with self._lock:
+            self.pop(key)
+            self._entries[key] = value, size
+            self._free -= size
+            while self._free < 0:
+                self.pop(next(iter(self._entries)))
+
+    def pop(self, key: Hashable) -> T | None:
+        with self._lock:
+            value, size = self._entries.pop(key, (None, 0))
+            self._free += size
+            return value
+
+    def clear(self) -> None:
+        with self._lock:
+            for key in list(self._entries):
+                self.pop(key)

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -61,6 +61,9 @@ class ForwardStep:
         if metadata is not None:  # Otherwise a subclass fetches it on first use.
             self.metadata = metadata
         self.hooks: LayerHooks | None = None
+        self.images: Any = None
+        """The features of the step's image tokens, which the engine gives a model that has any."""
+
         self.frame: Frame | None = None
         """The memory of its tensors, if it has been padded and has a fixed shape."""
 
@@ -97,6 +100,13 @@ class ForwardStep:
     def positions(self) -> torch.Tensor:
         """int64 `[tokens]`: each token's position in its sequence."""
         return self._pool.upload(self.metadata.positions)
+
+    @cached_property
+    def rotary_positions(self) -> torch.Tensor:
+        """int64 `[tokens]`: `positions`, but for a model whose images take fewer than tokens."""
+        if self.metadata.position_shifts is None:
+            return self.positions
+        return self._pool.upload(self.metadata.rotary_positions())
 
     @cached_property
     def query_starts(self) -> torch.Tensor:

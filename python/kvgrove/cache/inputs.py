@@ -1,5 +1,6 @@
 """What callers hand to the cache: token ids in any form, drafts, salts and spans of media."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -86,6 +87,14 @@ class Media:
         if not checks.instance("digest", self.digest, bytes):
             raise InvalidArgumentError("digest is empty, and so tells no media apart")
         checks.set_fields(self, start=start, end=end)
+
+
+def marked_tokens(tokens: Integers, media: Iterable[Media]) -> NDArray[np.uint32]:
+    """Return tokens with a hash in place of each span's first, for estimates of what is shared."""
+    marked = np.array(tokens, np.uint32)
+    for span in media:
+        marked[span.start] = zlib.crc32(span.digest) | 1 << 31
+    return marked
 
 
 def context(

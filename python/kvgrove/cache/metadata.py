@@ -74,6 +74,9 @@ class AttentionMetadata(NamedTuple):
     padding: int = 0
     """How many of the last rows, each of one token, belong to no sequence."""
 
+    position_shifts: NDArray[np.int64] | None = None
+    """`[tokens]`: what earlier images add to each token's rotary position. The runner sets it."""
+
     @classmethod
     def dummy(cls, rows: int, token: int, pool: KVPool) -> "AttentionMetadata":
         """Return a step of no sequence, whose rows each have this token at position 0.
@@ -131,14 +134,19 @@ class AttentionMetadata(NamedTuple):
         self, logit_rows: NDArray[np.int64], size: int
     ) -> dict[Hashable, NDArray[Any]]:
         """Return the model's inputs that do not depend on rows, each padded to `size` entries."""
-        arrays = np.zeros((3, size), np.int64)
-        for padded, array in zip(arrays, (self.tokens, self.positions, logit_rows), strict=True):
+        arrays = np.zeros((4, size), np.int64)
+        given = self.tokens, self.positions, self.rotary_positions(), logit_rows
+        for padded, array in zip(arrays, given, strict=True):
             padded[: len(array)] = array
         adapter_ids = np.full(size, -1, np.int32)
         if self.adapter_ids is not None:
             adapter_ids[: len(self.tokens)] = self.adapter_ids
-        names = "tokens", "positions", "logit_rows", "adapter_ids"
+        names = "tokens", "positions", "rotary_positions", "logit_rows", "adapter_ids"
         return dict(zip(names, (*arrays, adapter_ids), strict=True))
+
+    def rotary_positions(self) -> NDArray[np.int64]:
+        shifts = self.position_shifts
+        return self.positions if shifts is None else self.positions + shifts
 
     def row_arrays(self) -> dict[Hashable, NDArray[Any]]:
         """Return the further inputs of a model that has kernels of its own."""
@@ -221,6 +229,7 @@ class AttentionMetadata(NamedTuple):
             padding=self.padding + count,
             tokens=pad(self.tokens, 0),
             positions=pad(self.positions, 0),
+            position_shifts=pad(self.position_shifts, 0),
             query_starts=pad(self.query_starts, len(self.tokens) + 1 + np.arange(count)),
             seq_lens=pad(self.seq_lens, 1),
             block_tables=tuple(map(pad_table, self.block_tables)),

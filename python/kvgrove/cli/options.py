@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kvgrove.errors import InvalidArgumentError
@@ -31,6 +33,12 @@ def declare_model(add: Callable[..., object]) -> None:
         help="take no sampling defaults from the model",
     )
     add("--language-model-only", action="store_true", help="load no vision tower, and serve text")
+    add(
+        "--mm-processor-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help='arguments for the processor of images, such as {"max_pixels": 1000000}',
+    )
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add(
         "--dtype",
@@ -40,6 +48,13 @@ def declare_model(add: Callable[..., object]) -> None:
         help="(default: auto, which is what is fast)",
     )
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError("it must be a JSON object")
 
 
 def declare_cache(add: Callable[..., object]) -> None:
@@ -104,6 +119,7 @@ def load_engine(
         revision=args.revision,
         language_model_only=args.language_model_only,
         tokenizer=args.tokenizer,
+        processor_kwargs=args.mm_processor_kwargs,
         chat_template=args.chat_template,
         tool_call_parser=vars(args).get("tool_call_parser") or None,
         reasoning_parser=vars(args).get("reasoning_parser") or None,

@@ -52,10 +52,8 @@ _REFUSED = {
     ),
     "--kv-transfer-config": ("engines share blocks through --store", None),
     "--kv-events-config": ("use --kv-events", None),
-    "--limit-mm-per-prompt --allowed-local-media-path --mm-processor-kwargs": (
-        "the server takes only text",
-        None,
-    ),
+    "--limit-mm-per-prompt": ("the limits are fixed; --language-model-only turns images off", None),
+    "--allowed-local-media-path": ("the server reads no path: send images as data URLs", None),
     "--ssl-keyfile --ssl-certfile --ssl-ca-certs": ("put a proxy with TLS in front", None),
     "--default-chat-template-kwargs": ("send chat_template_kwargs in each request", None),
     "--config": ("give the file's entries as flags", None),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvgrove.cache.inputs import Media
 from kvgrove.request import Request
 
 
@@ -50,6 +51,9 @@ class RequestData:
     cache_salt: str | bytes | None = None
     """Requests with different salts must share nothing."""
 
+    media: tuple[Media, ...] = ()
+    """The prompt's images. From a span's start on, requests share only if they have it alike."""
+
     @property
     def new_block_ids(self) -> list[int]:
         """Those of the first group."""
@@ -89,6 +93,10 @@ class KVConnector:
     supports_overlap: bool = False
     """Set this if a step may be built while the one before it runs. A sampled token is then
     reported one step after the pass that computes it."""
+
+    supports_media: bool = False
+    """Set this if its keys cover `request.media`. Otherwise it never hears of a request with
+    images, since all images have the same tokens."""
 
     # The scheduler side
 

@@ -216,7 +216,8 @@ class ConnectorScheduler:
 
     def report_anew(self, request: Request) -> None:
         """Report a request from its start again, since its blocks have been away."""
-        self._reports[request] = _ReportedState(self._cache, request.sequences[0])
+        if not self._is_hidden(request):
+            self._reports[request] = _ReportedState(self._cache, request.sequences[0])
 
     def release(self, request: Request, is_loading: bool) -> None:
         """Tell of a request's end, if it has ended. Keep its sequence while that is saved."""
@@ -239,8 +240,11 @@ class ConnectorScheduler:
             self.transfers.add(("save", request.request_id), on_done)
 
     def _is_stale(self, request: Request) -> bool:
-        """Return whether the weights have changed under a request, so its K and V are private."""
-        return request.identity is not self._cache.identity
+        """Return whether a request's K and V are private, as when the weights changed under it."""
+        return request.identity is not self._cache.identity or self._is_hidden(request)
+
+    def _is_hidden(self, request: Request) -> bool:
+        return request.images is not None and not self._guard.connector.supports_media
 
     def _has_state_loads(self) -> bool:
         if not (has_loads := self._guard.overrides("wait_for_state")):
@@ -298,6 +302,7 @@ class _ReportedState:
             num_scheduled_tokens=end - position - loaded,
             groups=groups,
             cache_salt=request.salt,
+            media=request.media,
         )
 
     def _group(self, group: int) -> GroupData:

@@ -7,12 +7,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 import anyio
 import torch
 
 from kvgrove import checks
+from kvgrove.cache.inputs import Media
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
@@ -30,12 +31,13 @@ from kvgrove.errors import (
 )
 from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.generation_config import GenerationConfig
+from kvgrove.models.image_support import add_image_support, load_processor
 from kvgrove.models.loader import load, load_tokenizer, read_chat_template
 from kvgrove.models.protocol import Model
 from kvgrove.models.response_format import check_parser_names
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result
-from kvgrove.params import BeamSearch, Sampling
+from kvgrove.params import BeamSearch, Sampling, checked_kwargs
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
 from kvgrove.runner.cuda_graphs import checked_sizes
@@ -47,6 +49,8 @@ from kvgrove.utils import join, running_loop
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+T = TypeVar("T")
 
 Resources: TypeAlias = (
     Mapping[str, BaseResourceManager] | Iterable[BaseResourceManager] | ResourceManager
@@ -111,7 +115,7 @@ class Engine:
         cache, scheduler = cache or CacheConfig(), scheduler or SchedulerConfig()
         adapters = adapters or AdapterConfig()
         self._input_processor = InputProcessor(
-            model, self._tokenizer, self.generation_config, scheduler, clock
+            model, self._tokenizer, self.generation_config, scheduler, clock, self._run_in_runner
         )
         if needs_trial(cache, device := resolve_device(device)):
             drafts = NGramDraft() if proposer else None  # It has the graphs of any proposer.
@@ -162,6 +166,8 @@ class Engine:
         model_id: str | None = None,
         language_model_only: bool = False,
         tokenizer: Any = None,
+        processor: Any = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
@@ -182,7 +188,8 @@ class Engine:
 
         `share_weights` saves the memory of the copy. Call `update_weights` after any change then.
         `model_id` labels the weights. Stores need it for a model with hooks or patches.
-        `language_model_only` leaves out the vision tower of an image-text model.
+        `language_model_only` leaves out the vision tower of an image-text model. Otherwise
+        images go through `processor`, by default the checkpoint's, with `processor_kwargs`.
 
         `revision` is a branch, a tag or a commit on the hub. `chat_template` is a Jinja template
         or its file, in place of the tokenizer's. The parsers name the formats of tool calls and
@@ -192,6 +199,9 @@ class Engine:
         stores = checks.items("stores", stores)
         check_parser_names(tool_call_parser, reasoning_parser)
         chat_options = read_chat_template(chat_template), tool_call_parser, reasoning_parser
+        image_options = checked_kwargs("processor_kwargs", processor_kwargs)
+        if (processor := load_processor(processor)) is not None and tokenizer is None:
+            tokenizer = getattr(processor, "tokenizer", None)
         model, tokenizer = load(
             name_or_folder,
             revision=revision,
@@ -207,6 +217,18 @@ class Engine:
             if tokenizer is None:
                 raise InvalidArgumentError("a chat template or a parser needs a tokenizer")
             tokenizer = tokenizer.configured(*chat_options)
+        if language_model_only:
+            model.image_refusal = "it was loaded with language_model_only"
+        else:
+            tokenizer = add_image_support(
+                model,
+                tokenizer,
+                name_or_folder,
+                revision,
+                processor,
+                image_options,
+                chat_options[0],
+            )
         return cls(
             model,
             tokenizer=tokenizer,
@@ -350,15 +372,24 @@ class Engine:
         self._require_running()
         self._core.scheduler.conversations.end(conversation_id(conversation, salt, tenant))
 
-    async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+    async def tokenize(
+        self, prompt: Prompt, *, add_special_tokens: bool = True, salt: str | bytes | None = None
+    ) -> list[int]:
         """Return the token ids that `generate` would run on. Long text is tokenised in a thread.
 
         Without `add_special_tokens`, a text gets no BOS or the like. A chat has its template's.
+        Images are processed once for each `salt`.
         """
         checks.instance("add_special_tokens", add_special_tokens, bool)
-        tokens = await self._input_processor.tokenize(prompt, add_special_tokens)
+        tokens, _ = await self._input_processor.tokenize_with_media(
+            prompt, salt, add_special_tokens
+        )
         token_ids: list[int] = tokens.tolist()
         return token_ids
+
+    async def media(self, prompt: Prompt, *, salt: str | bytes | None = None) -> list[Media]:
+        """Return the spans of a prompt's images, which the cache takes beside its tokens."""
+        return list((await self._input_processor.tokenize_with_media(prompt, salt))[1])
 
     def paused(self, release_memory: bool = False) -> AbstractAsyncContextManager[None]:
         """Hold the loop between two steps. Requests can still be submitted and cancelled.
@@ -449,6 +480,10 @@ class Engine:
                 self._core.abort(request, error)
                 with anyio.move_on_after(_CANCEL_WAIT_S, shield=True):
                     await collector.ended.until(lambda: collector.has_ended)
+
+    def _run_in_runner(self, function: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
+        self._require_running()
+        return self._core.executor.submit(function, *arguments)
 
     def _new_executor(self) -> Executor:
         """A simulation overrides this, to answer steps without a model."""

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvgrove import checks
-from kvgrove.cache.inputs import Integers, token_array
+from kvgrove.cache.inputs import Integers, Media, token_array
 from kvgrove.cache.retention import Retention
 from kvgrove.config import SchedulerConfig
 from kvgrove.detokenizer import AnswerFormat, AnswerParser
@@ -25,8 +25,11 @@ from kvgrove.errors import (
     KVGroveError,
     RequestTooLargeError,
 )
+from kvgrove.images import PromptImages, image_parts
 from kvgrove.layers import Recurrent, checked_layers, window_of
 from kvgrove.models.generation_config import GenerationConfig
+from kvgrove.models.hf import TransformersModel
+from kvgrove.models.image_support import ImageSupport
 from kvgrove.models.protocol import Model
 from kvgrove.models.rewrite_point import RewritePointFinder
 from kvgrove.models.tokenizer import Tokenizer
@@ -34,7 +37,7 @@ from kvgrove.outputs import Output
 from kvgrove.params import BeamSearch, Chat, Sampling
 from kvgrove.request import Request
 from kvgrove.sampling.grammar import GrammarCompiler
-from kvgrove.utils import running_loop
+from kvgrove.utils import RunInThread, running_loop
 
 T = TypeVar("T")
 
@@ -52,7 +55,7 @@ _MIN_TEXT_LIMIT_CHARS = 1 << 20
 
 
 class InputProcessor:
-    """Checks requests against one model."""
+    """Checks requests against one model. `run` calls a function in the runner's thread."""
 
     def __init__(
         self,
@@ -61,7 +64,10 @@ class InputProcessor:
         defaults: GenerationConfig,
         config: SchedulerConfig,
         clock: Callable[[], float],
+        run: RunInThread,
     ) -> None:
+        self._model = model
+        self._run = run
         self._clock = clock
         self._defaults = defaults
         self._tokenizer = tokenizer
@@ -85,6 +91,7 @@ class InputProcessor:
         self._rewrites = RewritePointFinder.of(tokenizer) if tokenizer and is_hybrid else None
         self._ids = count()
         self._threads = asyncio.Semaphore(_MAX_THREADS)
+        self._image_threads = asyncio.Semaphore(_MAX_THREADS)
 
     async def process(
         self,
@@ -108,11 +115,20 @@ class InputProcessor:
         is_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         if is_messages and decoding.grammar is not None:
             prompt = Chat(cast(Any, prompt))  # Its `text` must match, so reasoning is split off.
-        form, continues_text = None, not is_messages
-        if isinstance(prompt, Chat):
-            read = partial(self._read_chat, decoding)
+        form, images, continues_text, is_parsed = (
+            None,
+            None,
+            not is_messages,
+            isinstance(prompt, Chat),
+        )
+        asks_about_image = False
+        if isinstance(prompt := await self._with_checked_images(prompt), Chat):
+            read = partial(self._read_chat, decoding if is_parsed else None, salt)
             continues_text = bool(prompt.continued_text)
-            prompt, decoding, form = await self._encoded(read, prompt)
+            asks_about_image = any(image_parts(prompt.messages[-1:]))
+            prompt, images, grammar, form = await self._encoded(read, prompt)
+            if grammar is not decoding.grammar:
+                decoding = replace(decoding, grammar=grammar)
         if not len(tokens := await self.tokenize(prompt)):
             raise InvalidArgumentError("the prompt is empty: it needs at least one token")
         room = checks.MAX_TOKEN if self.max_context is None else self.max_context - len(tokens)
@@ -125,9 +141,13 @@ class InputProcessor:
             room = min(room, decoding.allowed.max_length)
             width = max(1, min(width, len(decoding.allowed) - len(decoding.exclude)))
         seed = decoding.seed if isinstance(decoding, Sampling) else 0
+        rewrite_point = self._rewrites.find(tokens) if self._rewrites else None
+        if rewrite_point is None and images and asks_about_image:
+            rewrite_point = images.media[-1].end  # Another question may take this one's place.
         request = Request(
             request_id=request_id,
             prompt=tokens,
+            images=images,
             decoding=decoding,
             max_new_tokens=max(1, min(room, decoding.max_tokens or room)),
             width=width,
@@ -137,7 +157,7 @@ class InputProcessor:
             tenant=tenant,
             conversation_id=named_id,
             partial_reuse=partial_reuse,
-            rewrite_point=self._rewrites.find(tokens) if self._rewrites else None,
+            rewrite_point=rewrite_point,
             arrival_s=self._clock(),
             eos_token_ids=self._defaults.stop_token_ids(decoding),
             continues_text=continues_text,
@@ -183,21 +203,51 @@ class InputProcessor:
         return decoding
 
     def _read_chat(
-        self, decoding: Sampling | BeamSearch, chat: Chat
-    ) -> tuple[list[int], Sampling | BeamSearch, AnswerFormat | None]:
-        """Return a chat's tokens, the decoding with the chat's grammar, and its answers' format."""
-        tokenizer = self._require_tokenizer("a chat")
+        self, decoding: Sampling | BeamSearch | None, salt: str | bytes | None, chat: Chat
+    ) -> tuple[list[int], PromptImages | None, Any, AnswerFormat | None]:
+        """Return a chat's tokens and images, and with a `decoding` its grammar and its format."""
+        processor = self._require_images().processor if chat.images else None
+        tokenizer = processor.tokenizer if processor else self._require_tokenizer("a chat")
         text, formats = tokenizer.render_chat(chat), tokenizer.response_format
+        form = grammar = None
         try:
-            form = AnswerFormat(tokenizer, chat, text) if formats.is_parsed(chat) else None
-            grammar = formats.grammar(chat, text, decoding.grammar)
+            if decoding is not None:
+                form = AnswerFormat(tokenizer, chat, text) if formats.is_parsed(chat) else None
+                grammar = formats.grammar(chat, text, decoding.grammar)
         except KVGroveError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"a tool's parameters are no schema: {error!r}") from error
-        if grammar is not decoding.grammar:
-            decoding = replace(decoding, grammar=grammar)
-        return tokenizer.encode_rendered(text), decoding, form
+        if processor is None:
+            return tokenizer.encode_rendered(text), None, grammar, form
+        return *processor.encode(chat, text, salt, self.max_context), grammar, form
+
+    async def tokenize_with_media(
+        self, prompt: Any, salt: str | bytes | None, add_special_tokens: bool = True
+    ) -> tuple[NDArray[np.int32], tuple[Media, ...]]:
+        _checked_tenant(None, salt)
+        images = None
+        if isinstance(prompt := await self._with_checked_images(prompt), Chat):
+            prompt, images, *_ = await self._encoded(partial(self._read_chat, None, salt), prompt)
+        return await self.tokenize(prompt, add_special_tokens), images.media if images else ()
+
+    async def _with_checked_images(self, prompt: Any) -> Any:
+        """Make a `Chat` of messages with images, and raise unless the model can take them."""
+        if any(image_parts(prompt)):
+            prompt = Chat(prompt)
+        if isinstance(prompt, Chat) and prompt.images:
+            if not (support := self._require_images()).is_checked:
+                await self._run(support.check, self._model)
+            self._require_images()
+        return prompt
+
+    def _require_images(self) -> ImageSupport:
+        model, reason = self._model, "only a model from from_pretrained can"
+        if isinstance(model, TransformersModel):
+            if model.images is not None and model.image_refusal is None:
+                return model.images
+            reason = str(model.image_refusal)
+        raise InvalidArgumentError(f"the model takes no images: {reason}")
 
     async def tokenize(self, prompt: Any, add_special_tokens: bool = True) -> NDArray[np.int32]:
         is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
@@ -217,14 +267,18 @@ class InputProcessor:
 
     async def _encoded(self, encode: Callable[[Any], T], prompt: Any) -> T:
         self._require_short(chars := _chars_in(prompt))
+        if isinstance(prompt, Chat) and prompt.images:
+            return await self._in_thread(encode, prompt, self._image_threads)
         return await self._in_thread(encode, prompt) if chars > _INLINE_CHARS else encode(prompt)
 
-    async def _in_thread(self, function: Callable[[Any], T], argument: Any) -> T:
+    async def _in_thread(
+        self, function: Callable[[Any], T], argument: Any, permits: asyncio.Semaphore | None = None
+    ) -> T:
         """Call in a thread. After a cancellation, the thread keeps its permit until it ends."""
-        loop = running_loop()
-        await self._threads.acquire()
+        loop, permits = running_loop(), permits or self._threads
+        await permits.acquire()
         result = loop.run_in_executor(None, function, argument)
-        result.add_done_callback(lambda _: self._threads.release())
+        result.add_done_callback(lambda _: permits.release())
         result.add_done_callback(asyncio.Future.exception)  # Its caller may have left.
         return await asyncio.shield(result)
 

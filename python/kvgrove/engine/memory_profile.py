@@ -90,7 +90,7 @@ def divide_memory(
         engine = new_engine(
             device=device, dtype=dtype, cache=trial_cache, scheduler=trial_scheduler
         )
-        return asyncio.run(_spare_bytes(engine, lengths))
+        return asyncio.run(_spare_bytes(engine, model, lengths))
 
     def is_not_of_trial(record: logging.LogRecord) -> bool:
         """Hide the log of the trial's engine, whose limits are not the real ones."""
@@ -139,7 +139,7 @@ def _prompt_lengths(
     return lengths
 
 
-async def _spare_bytes(engine: "Engine", lengths: list[int]) -> int:
+async def _spare_bytes(engine: "Engine", model: Model, lengths: list[int]) -> int:
     """Run the prompts in one step. Return the pool's size, and all that is then still free."""
     async with engine:
         longest = max(1, (engine.max_request_tokens or max(lengths) + 1) - 1)
@@ -153,6 +153,8 @@ async def _spare_bytes(engine: "Engine", lengths: list[int]) -> int:
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
+        if isinstance(model, TransformersModel) and model.images:
+            model.images.run_trial(model)
         pool = engine.cache.pool
         pool_bytes = pool.capacity.blocks * pool.block_bytes
         pool_bytes += pool.capacity.state_slots * pool.slot_bytes

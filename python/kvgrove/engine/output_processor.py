@@ -6,6 +6,7 @@ from typing import Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.cache.inputs import Media
 from kvgrove.detokenizer import AnswerParser, IncrementalDetokenizer, lazy_text
 from kvgrove.errors import ModelError, OutputTruncatedError
 from kvgrove.models.tokenizer import Tokenizer
@@ -67,6 +68,11 @@ class Stream:
     def prompt_token_ids(self) -> NDArray[np.int32]:
         """A copy of the prompt's tokens."""
         return self._collector.request.prompt.copy()
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """The spans of the prompt's images."""
+        return self._collector.request.media
 
     @property
     def cached_tokens(self) -> int:

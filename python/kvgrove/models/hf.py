@@ -11,6 +11,7 @@ since not every model forwards its keywords to its layers, and each thread has i
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -27,11 +28,13 @@ from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
 from kvgrove.models.lora import AdaptedForward, Stack
 from kvgrove.models.recurrent import Mixer, find_mixers
+from kvgrove.models.vision import ImageInputs, attend_both_ways
 from kvgrove.models.weights import SharedWeights, replace_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from kvgrove.models.image_support import ImageSupport
     from kvgrove.models.probe import ModelProbe
 
 PAGED = "kvgrove"
@@ -153,6 +156,7 @@ class TransformersModel:
         self.name: str = module.name_or_path or type(module).__name__
         self.model_id = model_id
         self.digest = digest
+        self.stock = digest.module
         self._shared = shared
         self._original = weakref.ref(original)
         self.device = module.device
@@ -164,6 +168,11 @@ class TransformersModel:
         self.max_context = limit.positions if limit else None
         self.context_limit_reason = limit.reason if limit else "the model sets no limit"
         """What `max_context` is, as a phrase such as "the model's context length"."""
+
+        self.images: ImageSupport | None = None
+        self.image_inputs: ImageInputs | None = None
+        self.image_refusal: str | None = "it is a model of text alone"
+        """Why it takes no images, unless `add_image_support` has given it the two above."""
 
         self.fused = _fuse(module, owns_weights=shared is None)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
@@ -177,7 +186,10 @@ class TransformersModel:
         if self.fused and len(step.tokens) <= self.fused.max_tokens:
             return self.fused(step)
         handler = _StepHandler(step, self.layers)
-        logits = forward_packed(self.module, handler, step.tokens, step.positions, step.logit_rows)
+        with self.image_inputs.of(step) if self.image_inputs else nullcontext():
+            logits = forward_packed(
+                self.module, handler, step.tokens, step.positions, step.logit_rows
+            )
         if handler.calls != len(self.layers):
             raise ModelError(f"the model ran {handler.calls} of its {len(self.layers)} layers")
         return logits
@@ -202,6 +214,8 @@ class TransformersModel:
 
     def _refresh(self) -> None:
         self.digest.reset()
+        if self.images:
+            self.images.forget_features()
         for forward in self._packed:
             forward.refresh()
         if self.fused:
@@ -228,7 +242,10 @@ class _StepHandler:
         is_shared = layer < len(self._layers) and kv_source_of(self._layers[layer]) is not None
         tensors = (q,) if is_shared else (q, k, v)
         by_token = [x[0].transpose(0, 1) for x in tensors if x is not None]
-        return self._step.run_eagerly(attend, *by_token)
+        output = self._step.run_eagerly(attend, *by_token)
+        if self._step.images is not None:
+            attend_both_ways(self._step, layer, by_token[0], options, output)
+        return output
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         run = partial(mixer.run_packed, self._next_layer())

@@ -61,6 +61,11 @@ class ModelDigest:
         self._checkpoint_id: str | None = None
         self._lock = threading.Lock()
 
+    @property
+    def module(self) -> "PreTrainedModel":
+        """A copy that has the engine's weights, and that nothing has redirected."""
+        return self._module
+
     def __call__(self) -> str:
         with self._lock:
             self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module)

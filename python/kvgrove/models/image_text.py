@@ -52,3 +52,39 @@ def remove_towers(module: "PreTrainedModel") -> tuple[str, ...]:
         ignored.add(rf"(^|\.){name}\.")  # A checkpoint may have it under another parent.
         vars(module)["_keys_to_ignore_on_load_unexpected"] = ignored
     return tuple(f"{path}." for path in paths)
+
+
+def takes_images(config: "PreTrainedConfig") -> bool:
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def decoder_of(module: "PreTrainedModel") -> torch.nn.Module:
+    """Return the innermost model of the text, which runs its layers on embeddings."""
+    from transformers import PreTrainedModel
+
+    kind = type(module.config.get_text_config())
+    models = (part for part in module.modules() if isinstance(part, PreTrainedModel))
+    return [part for part in models if type(part.config) is kind][-1]
+
+
+def graft_language_model(
+    whole: "PreTrainedModel", text: "PreTrainedModel"
+) -> dict[str, torch.nn.Module]:
+    """Put a causal model in place of the language model of `whole`. Return the other parts."""
+    decoder = decoder_of(text)
+    by_type: dict[type, torch.nn.Module] = {type(text): text, type(decoder): decoder}
+    others: dict[str, torch.nn.Module] = {}
+
+    def visit(parent: torch.nn.Module, prefix: str) -> None:
+        for name, part in list(parent.named_children()):
+            if type(part) in by_type or name == "lm_head":
+                setattr(parent, name, by_type.get(type(part), text.get_output_embeddings()))
+            elif any(type(inner) in by_type for inner in part.modules()):
+                visit(part, f"{prefix}{name}.")
+            else:
+                others[prefix + name] = part
+
+    visit(whole, "")
+    return others

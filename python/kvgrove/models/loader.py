@@ -92,7 +92,7 @@ def load(
         device = choose_device(device)
         dtype = choose_dtype(dtype, device)
         name = locate(source)
-        module = _read_module(name, revision, device, dtype, language_model_only)
+        module = read_module(name, revision, device, dtype, language_model_only=language_model_only)
         if tokenizer is None and _has_tokenizer(name, revision):
             tokenizer = name
         text = load_tokenizer(tokenizer, revision if tokenizer == name else None)
@@ -175,26 +175,33 @@ def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
     return config
 
 
-def _read_module(
+def read_module(
     name: str,
     revision: str | None,
     device: torch.device,
     dtype: torch.dtype,
-    language_model_only: bool,
+    whole: "PreTrainedConfig | None" = None,
+    language_model_only: bool = False,
 ) -> "PreTrainedModel":
-    """Return a plain module on `device` that no longer depends on the checkpoint's files."""
-    config = read_config(name, revision)
+    """Return a plain module on `device` that no longer depends on the checkpoint's files.
+
+    `whole` is a config from which to build an image-text model, in place of the causal one.
+    """
+    from transformers import AutoModelForImageTextToText
+
+    config = whole or read_config(name, revision)
+    auto: Any = AutoModelForImageTextToText if whole else auto_class(config)
     with checking(name):
         method = prepare_config(config)
     # transformers takes a damaged file for a missing one, and so loses the EOS tokens in it.
     with reading(f"the generation_config.json of {name}"):
-        if file := _find_file(name, revision, "generation_config.json"):
+        if file := find_file(name, revision, "generation_config.json"):
             json.loads(file.read_bytes())
     with reading(name):
-        loaded: Any = auto_class(config).from_pretrained(
+        loaded: Any = auto.from_pretrained(
             name,
             revision=revision,
-            config=config if method else None,
+            config=config if method or whole else None,
             dtype=dtype,
             trust_remote_code=False,
             attn_implementation="eager",  # A config could name a kernel to fetch from the hub.
@@ -213,7 +220,7 @@ def _read_module(
             )
     with checking(name):
         refuse_quantized(module)
-        file = _find_file(name, revision, "config.json")
+        file = find_file(name, revision, "config.json")
         folder = file.parent if file else Path(name)
         refuse_lost_scales(folder, method, set(report["unexpected_keys"]))
         # transformers maps the files. Replacing one tensor at a time keeps the peak at one copy.
@@ -224,10 +231,10 @@ def _read_module(
 
 def _has_tokenizer(name: str, revision: str | None) -> bool:
     with reading(name):
-        return any(_find_file(name, revision, file) for file in _TOKENIZER_FILES)
+        return any(find_file(name, revision, file) for file in _TOKENIZER_FILES)
 
 
-def _find_file(name: str, revision: str | None, file: str) -> Path | None:
+def find_file(name: str, revision: str | None, file: str) -> Path | None:
     from transformers.utils.hub import cached_file
 
     path = cached_file(

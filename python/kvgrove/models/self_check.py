@@ -51,14 +51,14 @@ def check_against_stock(
     expected = _stock_logits(stock, tokens)
     if not _is_finite(expected):
         raise UnsupportedModelError(f"its own logits are not finite in {model.dtype}")
-    epsilon = _epsilon(model.dtype, model.device)
+    epsilon = rounding_error(model.dtype, model.device)
 
     # A cast to float32 may be what keeps the logits finite.
     if uncast is not None and _is_finite(original := _stock_logits(uncast, tokens)):
         # A cast rounds in every layer, which noise in the embeddings alone does not match.
         leaves = [part for part in uncast.modules() if list(part.parameters(recurse=False))]
-        coarser = max(epsilon, _epsilon(uncast.dtype, uncast.device))
-        _compare(
+        coarser = max(epsilon, rounding_error(uncast.dtype, uncast.device))
+        compare_logits(
             f"in {model.dtype}",
             expected,
             original,
@@ -66,7 +66,7 @@ def check_against_stock(
         )
 
     def compare_paged() -> None:
-        _compare(
+        compare_logits(
             "on the paged cache",
             _paged_logits(model, tokens).cpu(),
             expected,
@@ -80,7 +80,7 @@ def check_against_stock(
     return compare_paged()
 
 
-def _compare(
+def compare_logits(
     where: str, logits: torch.Tensor, stock: torch.Tensor, noisy: Callable[[], torch.Tensor]
 ) -> None:
     # Rounding can send a token to other experts, which also moves the rest of its sequence. So the
@@ -165,7 +165,7 @@ def _eager_in_float32(
     return output.to(query.dtype), None
 
 
-def _epsilon(dtype: torch.dtype, device: torch.device) -> float:
+def rounding_error(dtype: torch.dtype, device: torch.device) -> float:
     # Users may have allowed float32 matrix products to round their inputs, as TF32 does.
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     rounds_like = {"tf32": torch.float16, "bf16": torch.bfloat16}

@@ -18,6 +18,7 @@ import tokenizers
 
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 from kvgrove.grammar import names_pattern
+from kvgrove.images import image_parts, is_image_part, without_images
 from kvgrove.models.response_format import CALL_FORMATS, REASONING_FIELDS, ResponseFormat
 from kvgrove.params import Chat, check_messages, message_texts
 
@@ -95,6 +96,10 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]] | Chat) -> list[int]:
         """Return the ids of a conversation, up to where the assistant's next answer begins."""
+        if any(image_parts(messages.messages if isinstance(messages, Chat) else messages)):
+            raise InvalidArgumentError(
+                "only the model knows an image's tokens: use engine.tokenize"
+            )
         return self.encode_rendered(self.render_chat(messages))
 
     def render_chat(self, chat: Sequence[Mapping[str, Any]] | Chat) -> str:
@@ -114,7 +119,7 @@ class Tokenizer:
             messages, options = self._adapted_answers(chat.messages), self._template_options(chat)
         else:
             messages = chat
-        messages = [self._escaped_message(message, kept) for message in messages]
+        messages = [self._escaped_message(message, kept) for message in without_images(messages)]
         messages = self._in_template_form(messages, options)
         if isinstance(chat, Chat):
             self._require_tools_printed(messages, options)
@@ -237,7 +242,8 @@ class Tokenizer:
             find = self.control_pattern.findall
             if len(find("".join(map(str.strip, texts)))) > sum(len(find(text)) for text in texts):
                 for part in escaped["content"][:-1]:
-                    part["text"] += BREAK
+                    if not is_image_part(part):
+                        part["text"] += BREAK
         return escaped
 
     def _escaped(self, value: Any, kept: Collection[str] = ()) -> Any:
@@ -314,7 +320,7 @@ class Tokenizer:
         # Empty parts get no marker, and a template for text would print their `repr`.
         messages = [
             {**message, "content": ""}
-            if message.get("content") and not any(message_texts(message))
+            if message.get("content") and not (any(message_texts(message)) or _has_image(message))
             else message
             for message in messages
         ]
@@ -348,9 +354,7 @@ class Tokenizer:
             if any(texts := message_texts(message)):
                 keys[index] = [f"{index}x{part}" for part in range(len(texts))]
                 markers = [f"kvgrovetext{key}x" for key in keys[index]]
-                parts = [{"type": "text", "text": marker} for marker in markers]
-                is_text = isinstance(message["content"], str)
-                marked[index] = {**message, "content": markers[0] if is_text else parts}
+                marked[index] = {**message, "content": _with_texts(message["content"], markers)}
         try:
             found = set(_PRINTED_MARKER.findall(self._render(marked, options).lower()))
         except InvalidArgumentError:
@@ -423,13 +427,26 @@ def _python_backend(decode: Callable[[Iterable[int]], str], max_id: int) -> toke
     return backend
 
 
+def _has_image(message: Mapping[str, Any]) -> bool:
+    return any(image_parts([message]))
+
+
+def _with_texts(content: str | Sequence[Any], texts: list[str]) -> str | list[Any]:
+    """Return content of the same form, with other texts."""
+    if isinstance(content, str):
+        return texts[0]
+    parts = ({"type": "text", "text": text} for text in texts)
+    return [part if is_image_part(part) else next(parts) for part in content]
+
+
 def _with_other_form(
     messages: Sequence[Mapping[str, Any]], indices: set[int]
 ) -> list[Mapping[str, Any]]:
     """Turn the text of these messages into one part, or their parts into lines of one text."""
     result = list(messages)
     for index in indices:
-        message = messages[index]
+        if _has_image(message := messages[index]):
+            continue
         text = "\n".join(message_texts(message))
         is_text = isinstance(message["content"], str)
         result[index] = {

@@ -10,9 +10,11 @@ from kvgrove.batch import ForwardBatch, RunnerFailure, RunnerOutput
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.connector.worker import ConnectorWorker, LoadFailed
 from kvgrove.lora.layers import LoRAWorker
+from kvgrove.models.hf import TransformersModel
 from kvgrove.models.lora import adapting
 from kvgrove.models.protocol import Model
 from kvgrove.runner.cuda_graphs import CudaGraphRunner
+from kvgrove.runner.encoder import EncoderRunner
 from kvgrove.sampling.sampler import SampledStep, Sampler
 from kvgrove.spec_decode import Speculator
 from kvgrove.storage.pool import KVPool
@@ -40,6 +42,8 @@ class ModelRunner:
         self._speculator = speculator
         self._connector = connector
         self._sampler = sampler
+        images = model.images if isinstance(model, TransformersModel) else None
+        self._encoder = EncoderRunner(images) if images else None
         self._has_failed = False
         self.lora = LoRAWorker(model, pool.device)
 
@@ -52,6 +56,8 @@ class ModelRunner:
             self.remove_requests(batch.finished_ids)
         for request in batch.new_requests:
             self._sampler.add(request)
+            if self._encoder is not None:
+                self._encoder.add(request)
         if batch.follows_previous and self._has_failed:
             return RunnerFailure(None)
 
@@ -78,6 +84,8 @@ class ModelRunner:
     def remove_requests(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
             self._sampler.remove(request_id)
+            if self._encoder is not None:
+                self._encoder.remove(request_id)
             if self._speculator is not None:
                 self._speculator.remove(request_id)
 
@@ -85,6 +93,8 @@ class ModelRunner:
         """Return the logits of the step's `logit_rows`."""
         if (scored := self._sampler.prepare(batch.sequences)) is not None:
             step.request_logits(scored)
+        if self._encoder is not None and self._encoder.requests:
+            self._encoder.prepare(step, batch.sequences)
         step.begin()
         if self._connector is not None and batch.connector is not None:
             with self._connector.around_pass(step, batch.connector):
@@ -110,7 +120,8 @@ class ModelRunner:
         """Run the model with the step's adapters, or replay a graph in its place."""
         stacks = self.lora.arrange(step) if step.adapters else None
         with adapting(step, stacks.modules if stacks else {}):
-            logits = self._graphs.replay(step, stacks) if self._graphs else None
+            graphs = self._graphs if step.images is None else None  # None has a place for them.
+            logits = graphs.replay(step, stacks) if graphs else None
             return self._model(step) if logits is None else logits
 
     def _read(self, step: SampledStep) -> RunnerOutput:

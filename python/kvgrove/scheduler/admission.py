@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from kvgrove.cache.inputs import Media
 from kvgrove.config import SchedulerConfig
 from kvgrove.request import Request
 from kvgrove.scheduler.budget import ResourceBudget
@@ -77,6 +78,7 @@ class SchedulingBudget:
         return any(
             other.level >= request.level
             and np.array_equal(other.prompt[:end], request.prompt[:end])
+            and _media_before(other, end) == _media_before(request, end)
             for other in self._next_blocks.get(block, ())
         )
 
@@ -84,6 +86,10 @@ class SchedulingBudget:
         start = position - position % self._tokens_per_block
         end = start + self._tokens_per_block
         return request.salt, request.adapter, end, request.prompt[start:end].tobytes()
+
+
+def _media_before(request: Request, position: int) -> list[Media]:
+    return [span for span in request.media if span.start < position]
 
 
 class AdmissionPolicy(ABC):

@@ -10,6 +10,7 @@ from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.errors import CacheFullError
 from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.request import Batch, Request, SequenceState
+from kvgrove.scheduler.image_chunks import cut_before_images, extend_over_images
 from kvgrove.scheduler.kv import KVManager
 from kvgrove.spec_decode import DraftLimits
 
@@ -138,14 +139,16 @@ class BatchBuilder:
         counts = [1] * len(sequences)
         if any(seq.num_pending > 1 or seq.num_external for seq in sequences):
             chunks = self._prefill_chunks(sequences)
+            extend_over_images(chunks)
             sequences = [seq for seq in sequences if chunks.get(seq, 1)]
             counts = self._kv.fit(sequences, [chunks.get(seq, 1) for seq in sequences])
+            sequences, counts = cut_before_images(sequences, counts)
         if self._draft_limits is not None:
             return BatchLayout(
                 sequences, counts, _take_drafts(sequences, counts, self._draft_limits)
             )
         layout = BatchLayout(sequences, counts, None)
-        self._steady = layout if layout.is_steady else None
+        self._steady = layout if layout.is_steady and sequences else None
         return layout
 
     def build(self, layout: BatchLayout, follows_previous: bool) -> ScheduledBatch:
@@ -220,6 +223,7 @@ class BatchBuilder:
                 salt=request.salt,
                 continues_text=request.continues_text,
                 grammar=request.grammar,
+                images=request.images,
                 answers=tuple(tuple(output.token_ids) for output in request.outputs),
             )
             for request in requests

@@ -12,6 +12,7 @@ from kvgrove.cache.retention import with_output
 from kvgrove.errors import CacheFullError, RequestTooLargeError
 from kvgrove.params import BeamSearch
 from kvgrove.request import Request, SequenceState
+from kvgrove.scheduler.image_chunks import is_before_last_image
 from kvgrove.sizing import Costs
 
 
@@ -55,6 +56,9 @@ class KVManager:
         self._group_limits = Counter(costs.block_limits)
         """How many groups hold at most so many blocks of a row. `None` stands for any number."""
 
+        self._has_whole_images = False
+        """Whether any request has had `_image_blocks`. Until then no step looks for them."""
+
     def max_request_tokens(self) -> int | None:
         """Return the most tokens of a prompt and its answer, or `None` if there is no limit."""
         lengths = range(1, checks.MAX_TOKEN)
@@ -64,6 +68,7 @@ class KVManager:
 
     def require_fit(self, request: Request) -> None:
         """Raise unless a new request could take its first step at its full width, were it alone."""
+        self._has_whole_images |= bool(self._image_blocks(request))
         needed = max(self._blocks_to_widen(request), self.least_blocks(request))
         if needed > self.total_blocks:
             width = f" at width {request.width}" if request.width > 1 else ""
@@ -86,6 +91,7 @@ class KVManager:
         """Return the new tokens that so many blocks hold: of all beams, or of one sample."""
         rows = request.width if request.is_beam_search else 1
         needed = partial(self._blocks, request.prompt_len, rows=rows)
+        blocks -= self._image_blocks(request)
         if needed(request.max_new_tokens) <= blocks:
             return request.max_new_tokens
         return max(1, bisect_right(range(1, request.max_new_tokens), blocks, key=needed))
@@ -103,10 +109,12 @@ class KVManager:
         Samples can take turns, but beams cannot, and a part of a trie's entry is no answer.
         """
         if not isinstance(request.decoding, BeamSearch):
-            return self._blocks(request.prompt_len, request.num_output_tokens + 1, 1)
-        if request.decoding.allowed:
-            return self._blocks(request.prompt_len, request.max_new_tokens, request.width)
-        return self._blocks_to_widen(request)
+            blocks = self._blocks(request.prompt_len, request.num_output_tokens + 1, 1)
+        elif request.decoding.allowed:
+            blocks = self._blocks(request.prompt_len, request.max_new_tokens, request.width)
+        else:
+            blocks = self._blocks_to_widen(request)
+        return blocks + self._image_blocks(request)
 
     def blocks_to_copy(self, match: PrefixHit) -> int:
         """Return the blocks that a hit holds beside their copies, if it ends inside a block."""
@@ -131,7 +139,11 @@ class KVManager:
 
     def headroom(self, sequences: list[SequenceState]) -> int:
         """Return the blocks to spare once the sequences have computed all their pending tokens."""
-        return self._core.chunked_headroom([seq.sequence for seq in sequences])
+        blocks = self._core.chunked_headroom([seq.sequence for seq in sequences])
+        for seq in sequences if self._has_whole_images else ():
+            if seq.num_pending > 1 and is_before_last_image(seq):
+                blocks -= self._image_blocks(seq.request)
+        return blocks
 
     def may_fit_without(self, requests: list[Request], blocks: int) -> bool:
         """Return False only if freeing the requests could not leave so many blocks free."""
@@ -160,7 +172,8 @@ class KVManager:
         return self.fit(sequences, counts)
 
     def match(self, request: Request) -> PrefixHit:
-        tokens, scope = request.prefill_tokens(), context(request.salt, request.adapter, None)
+        tokens = request.prefill_tokens()
+        scope = context(request.salt, request.adapter, request.media)
         return PrefixHit(*self._core.native.prefix_hit(tokens, scope, _hit_limit(request)))
 
     def unshared_size(self, request: Request, hit: PrefixHit) -> tuple[int, int]:
@@ -192,6 +205,7 @@ class KVManager:
             request.prefill_tokens(),
             salt=request.salt,
             adapter=request.adapter,
+            media=request.media,
             retention=request.retention and with_output(request.retention, request.prompt_len),
             max_reuse=_hit_limit(request),
             partial_reuse=request.partial_reuse,
@@ -281,11 +295,23 @@ class KVManager:
 
     def _blocks_of_outputs(self, request: Request, new_tokens: int) -> int:
         rows = len(request.unfinished_outputs()) or request.width
+        image_blocks = self._image_blocks(request)
         is_resumed = request.num_starts > bool(request.sequences) and not request.is_beam_search
         if is_resumed and (self.has_state or any(self._group_limits)):
             # The first sample has left the prompt's end behind, so the others may compute it again.
-            return rows * self._blocks(request.prompt_len, new_tokens, 1)
-        return self._blocks(request.prompt_len, new_tokens, rows)
+            return rows * (self._blocks(request.prompt_len, new_tokens, 1) + image_blocks)
+        return self._blocks(request.prompt_len, new_tokens, rows) + image_blocks
+
+    def _image_blocks(self, request: Request) -> int:
+        """Return what windows hold beyond their limits, while one step computes a whole image."""
+        if request.images is None or not (runs := request.images.bidirectional):
+            return 0
+        blocks = self._blocks_in(max(end - start for start, end in runs)) + 1
+        return sum(
+            max(0, min(blocks, self._blocks_in(request.prompt_len) + 1 - limit)) * groups
+            for limit, groups in self._group_limits.items()
+            if limit
+        )
 
     def _blocks(self, prompt_tokens: int, new_tokens: int, rows: int) -> int:
         """Return the blocks for so many new tokens in so many rows. The last has no K and V."""

@@ -70,7 +70,7 @@ class KVLoader:
         """Ask the stores how long a hit they would make of a waiting request's hit in memory."""
 
         async def ask() -> None:
-            scope = context(request.salt, request.adapter, None)
+            scope = context(request.salt, request.adapter, request.media)
             lookup = self._core.native.store_lookup(
                 request.prompt, scope, request.max_reuse(), hit_tokens
             )
@@ -135,6 +135,7 @@ class KVLoader:
             request.prompt,
             salt=request.salt,
             adapter=request.adapter,
+            media=request.media,
             max_reuse=request.max_reuse(),
             partial_reuse=request.partial_reuse,
             counted=False,

@@ -169,7 +169,8 @@ class Scheduler:
             if suspected := [seq for seq in sequences if seq.request in group]:
                 sequences = suspected
                 break
-        return self._prepare(self._builder.lay_out(sequences)) if sequences else None
+        layout = self._builder.lay_out(sequences) if sequences else None
+        return self._prepare(layout) if layout and layout.sequences else None
 
     def update(self, batch: ScheduledBatch, output: RunnerOutput | RunnerFailure) -> None:
         """Apply the outcome of the oldest batch in flight."""

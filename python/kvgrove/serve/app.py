@@ -143,11 +143,11 @@ def build_app(backend: Backend, gate: Gate) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        gate.authenticate(request)
-        body = await gate.body(request)
+        tenant, body = gate.authenticate(request), await gate.body(request)
         asked = await _parsed(partial(CountTokensRequest.parse, body), body)
         (chat,) = await _parsed(asked.prompts, body)
-        token_ids = await backend.query(asked.model, partial(Engine.tokenize, prompt=chat))
+        query = partial(Engine.tokenize, prompt=chat, salt=tenant.salt(asked.cache_salt))
+        token_ids = await backend.query(asked.model, query)
         return JSONResponse({"input_tokens": len(token_ids)})
 
     @app.post("/v1/end_conversation")
@@ -161,10 +161,10 @@ def build_app(backend: Backend, gate: Gate) -> FastAPI:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        gate.authenticate(request)
-        body = await gate.body(request)
+        tenant, body = gate.authenticate(request), await gate.body(request)
         asked = await _parsed(partial(_TokenizeRequest.parse_either, body), body)
-        return Response(await backend.query(asked.model, asked.answer), media_type=_JSON)
+        query = partial(asked.answer, tenant=tenant)
+        return Response(await backend.query(asked.model, query), media_type=_JSON)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -291,7 +291,7 @@ class _TokenizeRequest(Fields):
             is_chat = False  # `parse` reports what is wrong.
         return _TokenizeChatRequest.parse(body) if is_chat else cls.parse(body)
 
-    async def answer(self, engine: Engine) -> bytes:
+    async def answer(self, engine: Engine, tenant: Tenant) -> bytes:
         return await _tokenized(
             engine, self.prompt, self.return_token_strs, self.add_special_tokens
         )
@@ -305,9 +305,11 @@ class _TokenizeChatRequest(ChatRequest):
     model: str | None = Field(None, max_length=1024)  # type: ignore[assignment]
     return_token_strs: bool = False
 
-    async def answer(self, engine: Engine) -> bytes:
+    async def answer(self, engine: Engine, tenant: Tenant) -> bytes:
         (chat,) = await anyio.to_thread.run_sync(self.prompts)
-        return await _tokenized(engine, chat, self.return_token_strs)
+        return await _tokenized(
+            engine, chat, self.return_token_strs, salt=tenant.salt(self.cache_salt)
+        )
 
 
 class _DetokenizeRequest(Fields):
@@ -326,10 +328,14 @@ async def _tokenizer_info(engine: Engine) -> bytes:
 
 
 async def _tokenized(
-    engine: Engine, prompt: Prompt, with_names: bool, add_special_tokens: bool = True
+    engine: Engine,
+    prompt: Prompt,
+    with_names: bool,
+    add_special_tokens: bool = True,
+    salt: bytes | None = None,
 ) -> bytes:
     tokenizer = _tokenizer_of(engine)
-    token_ids = await engine.tokenize(prompt, add_special_tokens=add_special_tokens)
+    token_ids = await engine.tokenize(prompt, add_special_tokens=add_special_tokens, salt=salt)
     answer: Json = {"count": len(token_ids), "max_model_len": engine.max_request_tokens}
 
     def write() -> bytes:

@@ -20,6 +20,7 @@ from kvgrove.serve.protocol import (
     Count,
     Fields,
     Function,
+    ImageDetail,
     Json,
     effort_variables,
     new_id,
@@ -27,9 +28,22 @@ from kvgrove.serve.protocol import (
 from kvgrove.serve.service import APIError, Prefill, Prompt
 
 
-class _Part(Fields):
+class _Text(Fields):
     type: Literal["text"]
     text: str
+
+
+class _ImageUrl(Fields):
+    url: str = Field(repr=False)
+    detail: ImageDetail = Field("auto", exclude=True)
+
+
+class _Image(Fields):
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
+_Part = Annotated[_Text | _Image, Field(discriminator="type")]
 
 
 class _CalledFunction(Fields):

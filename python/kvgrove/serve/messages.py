@@ -77,6 +77,24 @@ def _as_blocks(content: object) -> object:
 _Texts = Annotated[list[_Text], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
+class _ImageSource(Fields):
+    ignored = {"media_type"}  # The data tells its own format.
+
+    type: Literal["base64", "url"]
+    data: str | None = Field(None, repr=False)
+    url: str = Field("", repr=False)
+
+
+class _Image(_Cacheable):
+    type: Literal["image"]
+    source: _ImageSource
+
+    def as_part(self) -> Json:
+        if self.source.type == "url":
+            return {"type": "image", "url": self.source.url}
+        return {"type": "image", "base64": self.source.data or ""}
+
+
 class _Thinking(_Cacheable):
     ignored = {"signature"}
 
@@ -96,11 +114,15 @@ class _ToolUse(_Cacheable):
 class _ToolResult(_Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = []
+    content: Annotated[
+        list[_Text | _Image], Field(fail_fast=True), BeforeValidator(_as_blocks)
+    ] = []
     is_error: bool = False
 
 
-_InputBlock = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_InputBlock = Annotated[
+    _Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")
+]
 
 
 class _Message(Fields):
@@ -236,17 +258,19 @@ class CountTokensRequest(ProtocolRequest, _Cacheable):
     def _chat(self, tools: list[_Tool], changed: _Text | None = None) -> Chat:
         """Return the chat, with a marker before the text of `changed`."""
 
-        def texts(parts: list[_Text]) -> list[str]:
-            return [_MARKER + part.text if part is changed else part.text for part in parts]
+        def content(part: _Text | _Image) -> str | Json:
+            if isinstance(part, _Image):
+                return part.as_part()
+            return _MARKER + part.text if part is changed else part.text
 
         builder = ChatBuilder()
         for role, block in self._blocks():
-            if isinstance(block, _Text):
-                builder.add_text(role, texts([block]))
+            if isinstance(block, _Text | _Image):
+                builder.add_content(role, [content(block)])
             elif isinstance(block, _ToolResult):
                 # Templates have no place for the flag, so the model is told in words.
                 flag = ["Error:"] if block.is_error else []
-                builder.add_result(block.tool_use_id, flag + texts(block.content))
+                builder.add_result(block.tool_use_id, [*flag, *map(content, block.content)])
             elif role != "assistant":
                 raise APIError(400, f"only the assistant's messages can have {block.type} blocks")
             elif isinstance(block, _Thinking):

@@ -49,6 +49,8 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=32, fail_fast=True)]
 ResponseId = Annotated[str, Field(max_length=256)]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
+ImageDetail = Literal["auto", "high", "original"]
+"""The model's processor decides an image's size, so a request for a low one is refused."""
 
 ConversationName = Annotated[
     str, AfterValidator(lambda name: name and blake2b(name.encode(), digest_size=16).hexdigest())
@@ -322,14 +324,17 @@ def new_id(prefix: str) -> str:
 
 
 class ChatBuilder:
-    """Joins a conversation's parts into messages. Adjacent parts of one role share a message."""
+    """Joins a conversation's parts into messages. Adjacent parts of one role share a message.
+
+    A part is a text, or an image as a `Chat` takes it.
+    """
 
     def __init__(self) -> None:
         self._messages: list[Json] = []
         self._tool_names: dict[str, str] = {}
 
-    def add_text(self, role: str, texts: Iterable[str]) -> None:
-        self._message_of("system" if role == "developer" else role)["content"] += texts
+    def add_content(self, role: str, parts: Iterable[str | Json]) -> None:
+        self._message_of("system" if role == "developer" else role)["content"] += parts
 
     def add_reasoning(self, text: str) -> None:
         message = self._message_of("assistant")
@@ -341,16 +346,17 @@ class ChatBuilder:
         calls.append({"id": call_id, "type": "function", "function": function})
         self._tool_names[call_id] = name
 
-    def add_result(self, call_id: str, texts: Iterable[str]) -> None:
+    def add_result(self, call_id: str, parts: Iterable[str | Json]) -> None:
         if (name := self._tool_names.get(call_id)) is None:
             raise APIError(400, f"a tool's result names no earlier call: {call_id[:100]!r}")
-        result = {"role": "tool", "content": list(texts), "tool_call_id": call_id, "name": name}
+        result = {"role": "tool", "content": list(parts), "tool_call_id": call_id, "name": name}
         self._messages.append(result)
 
     def messages(self) -> list[Json]:
-        def content(texts: list[str]) -> str | list[Json]:
-            parts = [{"type": "text", "text": text} for text in texts]
-            return parts if len(parts) > 1 else "".join(texts)
+        def content(parts: list[Any]) -> str | list[Json]:
+            if len(parts) <= 1 and all(isinstance(part, str) for part in parts):
+                return "".join(parts)
+            return [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts]
 
         return [message | {"content": content(message["content"])} for message in self._messages]
 

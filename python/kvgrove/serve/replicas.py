@@ -29,6 +29,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from kvgrove.errors import InvalidArgumentError, KVGroveError
+from kvgrove.images import Image
 from kvgrove.params import Chat
 from kvgrove.serve import OpenEngine
 from kvgrove.serve.app import Gate, build_app
@@ -52,6 +53,7 @@ _SHARED_OPTIONS: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
 }
 
+_DIGESTS_PER_IMAGE = 32
 _CHUNK_BYTES = 128
 _MAX_CHUNKS = 4096
 _MAX_ENTRIES = 1 << 19
@@ -326,13 +328,24 @@ class Gateway:
 def prefix_keys(request: GenerationRequest) -> list[int]:
     """Return a key for each whole chunk of the first prompt, which covers all that comes before."""
     prompt = request.prompts[0]
-    parts = [prompt.tools, prompt.messages] if isinstance(prompt, Chat) else prompt
+    parts: Any = prompt
+    if isinstance(prompt, Chat):
+        parts = [prompt.tools, _with_digests(prompt.messages) if prompt.images else prompt.messages]
     text = to_json(parts)[: _CHUNK_BYTES * _MAX_CHUNKS]
     chain, keys = blake2b(repr((request.model, request.salt)).encode(), digest_size=8), []
     for end in range(_CHUNK_BYTES, len(text) + 1, _CHUNK_BYTES):
         chain.update(text[end - _CHUNK_BYTES : end])
         keys.append(int.from_bytes(chain.digest()))
     return keys
+
+
+def _with_digests(value: Any) -> Any:
+    """Spell each image as its digest, at about the length that text of as many tokens has."""
+    if isinstance(value, Image):
+        return value.digest * _DIGESTS_PER_IMAGE
+    if isinstance(value, dict):
+        return {key: _with_digests(item) for key, item in value.items()}
+    return list(map(_with_digests, value)) if isinstance(value, list) else value
 
 
 class PrefixIndex(Generic[Name]):

@@ -18,6 +18,7 @@ from kvgrove.serve.protocol import (
     Count,
     Fields,
     Function,
+    ImageDetail,
     Json,
     OutputFormat,
     ProtocolRequest,
@@ -51,6 +52,17 @@ class _Part(Fields):
 _Parts = Annotated[list[_Part], Field(fail_fast=True)]
 
 
+class _Image(Fields):
+    type: Literal["input_image"]
+    image_url: str = Field(repr=False)
+    detail: ImageDetail = "auto"
+
+
+_Content = Annotated[
+    list[Annotated[_Part | _Image, Field(discriminator="type")]], Field(fail_fast=True)
+]
+
+
 class _Item(Fields):
     ignored = {"id", "status", "phase", "parsed_arguments"}
 
@@ -58,10 +70,10 @@ class _Item(Fields):
 class _Message(_Item):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | _Parts
+    content: str | _Content
 
     def add_to(self, chat: ChatBuilder) -> None:
-        chat.add_text(self.role, _texts(self.content))
+        chat.add_content(self.role, _content(self.content))
 
 
 class _Reasoning(_Item):
@@ -70,7 +82,7 @@ class _Reasoning(_Item):
     summary: _Parts = []
 
     def add_to(self, chat: ChatBuilder) -> None:
-        chat.add_reasoning("".join(_texts(self.content or self.summary)))
+        chat.add_reasoning("".join(part.text for part in self.content or self.summary))
 
 
 class _Call(_Item):
@@ -87,10 +99,10 @@ class _CallOutput(_Item):
     type: Literal["function_call_output"]
     call_id: str
     name: str | None = None
-    output: str | _Parts
+    output: str | _Content
 
     def add_to(self, chat: ChatBuilder) -> None:
-        chat.add_result(self.call_id, _texts(self.output))
+        chat.add_result(self.call_id, _content(self.output))
 
 
 _Input = Annotated[
@@ -156,9 +168,9 @@ class ResponsesRequest(ProtocolRequest):
     def prompts(self) -> list[Prompt]:
         builder, choice, effort = ChatBuilder(), self.tool_choice, self.reasoning.effort
         if self.instructions:
-            builder.add_text("system", [self.instructions])
+            builder.add_content("system", [self.instructions])
         if isinstance(self.input, str):
-            builder.add_text("user", [self.input])
+            builder.add_content("user", [self.input])
         else:
             for item in self.input:
                 item.add_to(builder)
@@ -271,8 +283,13 @@ class _Formatter(BlockFormatter):
         return [{"type": f"response.{response['status']}", "response": response}]
 
 
-def _texts(content: str | list[_Part]) -> list[str]:
-    return [content] if isinstance(content, str) else [part.text for part in content]
+def _content(content: str | list[_Part | _Image]) -> list[str | Json]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        part.text if isinstance(part, _Part) else {"type": "image", "url": part.image_url}
+        for part in content
+    ]
 
 
 def _item(block: ContentBlock, status: str) -> Json:

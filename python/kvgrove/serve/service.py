@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client import Metric
 
+from kvgrove.cache.inputs import marked_tokens
 from kvgrove.cache.retention import Retention, TokenRange
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.output_processor import Stream
@@ -384,20 +385,27 @@ class Service:
             return asked
         if tenant not in self._quotas:
             self._quotas[tenant] = RetentionQuota(tenant, self._engine.cache)
-        tokens = await self._engine.tokenize(prompt)
-        asked = asked or await self._breakpoint_retention(request.breakpoints, tokens)
+        tokens = await self._engine.tokenize(prompt, salt=request.salt)
+        asked = asked or await self._breakpoint_retention(request, tokens)
+        if isinstance(prompt, Chat) and prompt.images:  # Other images take other blocks.
+            media = await self._engine.media(prompt, salt=request.salt)
+            tokens = marked_tokens(tokens, media).tolist()
         scope = request.salt, self._engine.adapters.keys.get(request.model)
         n = decoding.n if isinstance(decoding, Sampling) else decoding.width
         grant = self._quotas[tenant].grant(asked, scope, tokens, n, decoding.max_tokens)
         return stack.enter_context(grant)
 
     async def _breakpoint_retention(
-        self, breakpoints: list[Breakpoint], tokens: list[int]
+        self, request: GenerationRequest, tokens: list[int]
     ) -> Retention:
         """Keep each block for the longest time that any breakpoint after it asks for."""
         ranges, start = [], 0
-        for changed, duration_s in sorted(breakpoints, key=lambda each: -each.duration_s):
-            other = tokens if changed is None else await self._engine.tokenize(changed)
+        for changed, duration_s in sorted(request.breakpoints, key=lambda each: -each.duration_s):
+            other = (
+                tokens
+                if changed is None
+                else await self._engine.tokenize(changed, salt=request.salt)
+            )
             if (end := common_prefix_length(np.array(tokens), np.array(other))) > start:
                 ranges.append(TokenRange(start, end, _BREAKPOINT_PRIORITY, duration_s))
                 start = end
@@ -409,7 +417,9 @@ class Service:
         token_ids, size, diagnosis = stream.prompt_token_ids, config.tokens_per_block, None
         if isinstance(chat := request.prompts[0], Chat):
             model = self._engine.adapters.keys.get(request.model)
-            record = PromptRecord.of(chat, token_ids, size, model, self._rank)
+            record = PromptRecord.of(
+                chat, marked_tokens(token_ids, stream.media), size, model, self._rank
+            )
             self.history.add(request.record_key(request.response_id), record)
             if request.comparison_id is not None:
                 key = request.record_key(request.comparison_id)
