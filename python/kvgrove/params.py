@@ -332,7 +332,7 @@ class Chat:
     """Variables for the chat template, such as `enable_thinking`."""
 
     processor_kwargs: Mapping[str, Any] | None = None
-    """Arguments for the processor of its images, such as `max_pixels`."""
+    """Arguments for the processor of its images, such as `size`."""
 
     def __post_init__(self) -> None:
         for name in "parallel_tool_calls", "continue_final_message":

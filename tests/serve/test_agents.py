@@ -437,7 +437,7 @@ async def test_what_we_lack_is_refused_by_name_in_each_protocols_shape(clients):
     for fields, named in (
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "budget_tokens"),
         ({"tools": [{"type": "web_search_20250305", "name": "web", "max_uses": 1}]}, "tools[0]"),
-        ({"messages": [{"role": "user", "content": [image]}]}, "'image'"),
+        ({"messages": [{"role": "user", "content": [image]}]}, "cannot read image 0"),
         ({"messages": [{"role": "user", "content": [orphan]}]}, "lost"),
         ({"container": "a"}, "container"),
         ({"messages": begun, "output_config": {"format": output_format}}, "output format"),

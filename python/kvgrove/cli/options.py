@@ -37,7 +37,7 @@ def declare_model(add: Callable[..., object]) -> None:
         "--mm-processor-kwargs",
         type=_json_object,
         metavar="JSON",
-        help='arguments for the processor of images, such as {"max_pixels": 1000000}',
+        help='arguments for the processor of images, such as {"do_image_splitting": false}',
     )
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add(

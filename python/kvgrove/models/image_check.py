@@ -49,7 +49,12 @@ def check_images(
     pixels = [image.decode() for image in chat.images]
     inputs = processor.call_stock(text, pixels, processor.options_of(chat))
 
-    given = encoder.decoder_arguments(inputs)
+    def stock_logits(inputs: Inputs) -> torch.Tensor:
+        logits: torch.Tensor = encoder.run(inputs, logits_to_keep=_LAST_TOKENS).logits.cpu()
+        return logits
+
+    with encoder.watching_decoder(stops=False) as given:
+        expected = stock_logits(inputs)
     is_image = inputs["input_ids"][0] == encoder.placeholder
     _require_only_known_changes(given, encoder, inputs["input_ids"], is_image)
     encoder.bidirectional_layers = _bidirectional_layers(model, given["attention_mask"], is_image)
@@ -58,10 +63,6 @@ def check_images(
     if tokens != inputs["input_ids"][0].tolist():
         raise UnsupportedModelError("its processor gives an image other tokens beside another")
     _require_same_positions(given.get("position_ids"), images, len(tokens))
-
-    def stock_logits(inputs: Inputs) -> torch.Tensor:
-        logits: torch.Tensor = encoder.run(inputs, logits_to_keep=_LAST_TOKENS).logits.cpu()
-        return logits
 
     def noisy_logits() -> torch.Tensor:
         epsilon = rounding_error(model.dtype, model.device)
@@ -73,7 +74,7 @@ def check_images(
             return stock_logits({name: _noisy(value, epsilon) for name, value in inputs.items()})
 
     paged = _paged_logits(model, encoder, processor, tokens, images)
-    compare_logits("after an image", paged[None], stock_logits(inputs), noisy_logits)
+    compare_logits("after an image", paged[None], expected, noisy_logits)
 
 
 def noise_image(width: int, height: int) -> dict[str, Any]:

@@ -79,16 +79,23 @@ class VisionEncoder:
 
     def decoder_arguments(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Run the model as far as its decoder, and return what that was to be called with."""
-        given: dict[str, Any] = {}
-
-        def stop(_module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            given.update({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
-            raise _ReachedDecoder
-
-        hook = decoder_of(self.module).register_forward_pre_hook(stop, with_kwargs=True)
-        with hook, suppress(_ReachedDecoder):
+        with self.watching_decoder(stops=True) as given:
             self.run(inputs)
         return given
+
+    @contextmanager
+    def watching_decoder(self, stops: bool) -> Iterator[dict[str, Any]]:
+        """Give a dict that gets the decoder's arguments."""
+        given: dict[str, Any] = {}
+
+        def note(_module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            given.update({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
+            if stops:
+                raise _ReachedDecoder
+
+        hook = decoder_of(self.module).register_forward_pre_hook(note, with_kwargs=True)
+        with hook, suppress(_ReachedDecoder):
+            yield given
 
     def run(self, inputs: dict[str, Any], **options: Any) -> Any:
         """Call the stock model with a processor's output."""
@@ -97,7 +104,7 @@ class VisionEncoder:
         def moved(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            dtype = module.get_input_embeddings().weight.dtype
+            dtype: Any = module.get_input_embeddings().weight.dtype
             return value.to(module.device, dtype if value.is_floating_point() else None)
 
         known = {name: moved(value) for name, value in inputs.items() if name in self._parameters}

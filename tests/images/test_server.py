@@ -1,0 +1,90 @@
+"""Data URLs in the three chat protocols, through their real clients."""
+
+import pickle
+
+import anthropic
+import openai
+import pytest
+
+import kvgrove as kg
+from kvgrove.serve.chat_completions import ChatRequest
+from kvgrove.serve.tenants import Tenants
+from tests.images.test_answers import TOKENS, new_engine, stock
+from tests.images.test_refusals import data_url
+from tests.images.tiny import picture, stock_answers, user
+from tests.serve.support import serving
+
+QUESTION = "What is on this picture?"
+
+
+def chat_messages(url):
+    image = {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
+    return [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
+
+
+async def by_chat(client, url):
+    answer = await client.openai.chat.completions.create(
+        model="tiny", messages=chat_messages(url), max_tokens=TOKENS, temperature=0
+    )
+    return answer.choices[0].message.content, answer.usage.prompt_tokens_details.cached_tokens
+
+
+async def respond(client, url, **options):
+    image = {"type": "input_image", "image_url": url, "detail": "auto"}
+    messages = [{"role": "user", "content": [image, {"type": "input_text", "text": QUESTION}]}]
+    return await client.openai.responses.create(
+        model="tiny", input=messages, max_output_tokens=TOKENS, temperature=0, **options
+    )
+
+
+async def by_responses(client, url):
+    answer = await respond(client, url)
+    return answer.output_text, answer.usage.input_tokens_details.cached_tokens
+
+
+async def by_messages(client, url):
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    image = {"type": "image", "source": source if source["data"] else {"type": "url", "url": url}}
+    text = {"type": "text", "text": QUESTION, "cache_control": {"type": "ephemeral"}}
+    answer = await client.anthropic.messages.create(
+        model="tiny",
+        messages=[{"role": "user", "content": [image, text]}],
+        max_tokens=TOKENS,
+        extra_body={"temperature": 0},
+    )
+    return answer.content[0].text, answer.usage.cache_read_input_tokens
+
+
+async def test_each_protocol_answers_as_stock_and_reads_no_path(tmp_path):
+    model, processor = stock("qwen3_vl")
+    picture(0).save(path := tmp_path / "picture.png")
+    async with serving(new_engine("qwen3_vl")) as client:
+        for seed, ask in enumerate([by_chat, by_responses, by_messages]):
+            [tokens] = stock_answers(model, processor, [user(picture(seed), QUESTION)], TOKENS)
+            expected = processor.decode(tokens, skip_special_tokens=True)
+            assert await ask(client, data_url(picture(seed))) == (expected, 0)
+            assert await ask(client, data_url(picture(seed))) == (expected, 64)
+            for url in str(path), path.as_uri():
+                errors = openai.BadRequestError, anthropic.BadRequestError
+                with pytest.raises(errors, match="no path is read"):
+                    await ask(client, url)
+
+
+async def test_a_miss_on_another_picture_is_put_down_to_the_input():
+    async with serving(new_engine("qwen3_vl")) as client:
+        first = await respond(client, data_url(picture(1)))
+        extra = {"prompt_cache_options": {"comparison_response_id": first.id}}
+        second = await respond(client, data_url(picture(2)), extra_body=extra)
+    assert second.model_dump()["prompt_cache_diagnostics"]["reason"] == "input_changed"
+
+
+def test_replicas_route_by_the_picture():
+    from kvgrove.serve.replicas import prefix_keys
+
+    def keys(seed):
+        body = ChatRequest(model="tiny", messages=chat_messages(data_url(picture(seed))))
+        request = body.translate(Tenants(None, kg.TenantConfig()).find(""))
+        return prefix_keys(pickle.loads(pickle.dumps(request)))
+
+    assert keys(1) == keys(1) != []
+    assert not set(keys(1)) & set(keys(2))
