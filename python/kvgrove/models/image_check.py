@@ -65,7 +65,7 @@ def check_images(
     _require_same_positions(given.get("position_ids"), images, len(tokens))
 
     def noisy_logits() -> torch.Tensor:
-        epsilon = rounding_error(model.dtype, model.device)
+        epsilon = rounding_error(model)
 
         def add_noise(_module: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
             return args, kwargs | {"inputs_embeds": _noisy(kwargs["inputs_embeds"], epsilon)}

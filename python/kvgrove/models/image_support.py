@@ -177,6 +177,7 @@ def _add_towers(
     The language model keeps the names and the id that it has alone, so its adapters, its weights'
     updates and its stored blocks hold with and without the towers.
     """
+    from transformers import AutoModelForImageTextToText
     from transformers.utils import logging
 
     text = config.get_text_config()
@@ -184,7 +185,9 @@ def _add_towers(
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # It would list every layer's weights as unexpected.
     try:
-        whole = loader.read_module(name, revision, model.device, model.dtype, whole=config)
+        whole, _ = loader.read_module(
+            name, revision, config, model.device, model.dtype, auto=AutoModelForImageTextToText
+        )
     finally:
         logging.set_verbosity(verbosity)
     whole.config.get_text_config().num_hidden_layers = layers

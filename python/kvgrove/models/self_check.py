@@ -24,6 +24,7 @@ from kvgrove.cache.manager import KVCacheManager
 from kvgrove.config import CacheConfig
 from kvgrove.errors import UnsupportedModelError
 from kvgrove.models.hf import TransformersModel, select_attention
+from kvgrove.models.quantized_layers import has_quantized_layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -51,13 +52,13 @@ def check_against_stock(
     expected = _stock_logits(stock, tokens)
     if not _is_finite(expected):
         raise UnsupportedModelError(f"its own logits are not finite in {model.dtype}")
-    epsilon = rounding_error(model.dtype, model.device)
+    epsilon = rounding_error(model)
 
     # A cast to float32 may be what keeps the logits finite.
     if uncast is not None and _is_finite(original := _stock_logits(uncast, tokens)):
         # A cast rounds in every layer, which noise in the embeddings alone does not match.
         leaves = [part for part in uncast.modules() if list(part.parameters(recurse=False))]
-        coarser = max(epsilon, rounding_error(uncast.dtype, uncast.device))
+        coarser = max(epsilon, _epsilon(uncast.dtype, uncast.device))
         compare_logits(
             f"in {model.dtype}",
             expected,
@@ -165,7 +166,14 @@ def _eager_in_float32(
     return output.to(query.dtype), None
 
 
-def rounding_error(dtype: torch.dtype, device: torch.device) -> float:
+def rounding_error(model: TransformersModel) -> float:
+    epsilon = _epsilon(model.dtype, model.device)
+    if has_quantized_layers(model.stock):  # They round their inputs, where a last bit can tip it.
+        return max(epsilon, torch.finfo(torch.float16).eps)
+    return epsilon
+
+
+def _epsilon(dtype: torch.dtype, device: torch.device) -> float:
     # Users may have allowed float32 matrix products to round their inputs, as TF32 does.
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     rounds_like = {"tf32": torch.float16, "bf16": torch.bfloat16}

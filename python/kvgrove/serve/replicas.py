@@ -29,7 +29,6 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from kvgrove.errors import InvalidArgumentError, KVGroveError
-from kvgrove.images import Image
 from kvgrove.params import Chat
 from kvgrove.serve import OpenEngine
 from kvgrove.serve.app import Gate, build_app
@@ -330,7 +329,7 @@ def prefix_keys(request: GenerationRequest) -> list[int]:
     prompt = request.prompts[0]
     parts: Any = prompt
     if isinstance(prompt, Chat):
-        parts = [prompt.tools, _with_digests(prompt.messages) if prompt.images else prompt.messages]
+        parts = [prompt.tools, list(map(_with_digests, prompt.messages))]
     text = to_json(parts)[: _CHUNK_BYTES * _MAX_CHUNKS]
     chain, keys = blake2b(repr((request.model, request.salt)).encode(), digest_size=8), []
     for end in range(_CHUNK_BYTES, len(text) + 1, _CHUNK_BYTES):
@@ -339,13 +338,15 @@ def prefix_keys(request: GenerationRequest) -> list[int]:
     return keys
 
 
-def _with_digests(value: Any) -> Any:
+def _with_digests(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """Spell each image as its digest, at about the length that text of as many tokens has."""
-    if isinstance(value, Image):
-        return value.digest * _DIGESTS_PER_IMAGE
-    if isinstance(value, dict):
-        return {key: _with_digests(item) for key, item in value.items()}
-    return list(map(_with_digests, value)) if isinstance(value, list) else value
+    if isinstance(content := message["content"], str):
+        return message
+    parts = [
+        part["image"].digest * _DIGESTS_PER_IMAGE if part["type"] == "image" else part
+        for part in content
+    ]
+    return {**message, "content": parts}
 
 
 class PrefixIndex(Generic[Name]):

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client import Metric
 
-from kvgrove.cache.inputs import marked_tokens
 from kvgrove.cache.retention import Retention, TokenRange
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.output_processor import Stream
@@ -37,6 +36,7 @@ from kvgrove.serve.diagnostics import (
     PromptRecord,
     RecordKey,
     common_prefix_length,
+    marked_tokens,
 )
 from kvgrove.serve.metrics import Metrics, RequestTimer
 from kvgrove.serve.tenants import (
