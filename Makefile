@@ -32,7 +32,7 @@ test-python: build
 
 # Every causal language model type of transformers: passed is equal to stock, and xfailed is refused.
 test-models: build
-	$(BIN)/pytest -rsx tests/models/every_type.py tests/models/every_family.py tests/models/every_format.py
+	$(BIN)/pytest -rsx tests/models/every_type.py tests/models/every_family.py tests/models/every_format.py tests/images/pretrained.py
 
 # lm-eval and guidellm against a real server, with a downloaded model.
 test-harnesses: build $(HARNESSES)/installed
