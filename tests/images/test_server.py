@@ -8,6 +8,7 @@ import pytest
 
 import kvgrove as kg
 from kvgrove.serve.chat_completions import ChatRequest
+from kvgrove.serve.kv_events import EventTranslator
 from kvgrove.serve.tenants import Tenants
 from tests.images.test_answers import TOKENS, new_engine, stock
 from tests.images.test_refusals import data_url
@@ -88,3 +89,19 @@ def test_replicas_route_by_the_picture():
 
     assert keys(1) == keys(1) != []
     assert not set(keys(1)) & set(keys(2))
+
+
+async def test_events_name_the_picture_in_the_block_where_it_begins(tmp_path):
+    chat = [user("A text that is longer than a block.", picture(1), QUESTION)]
+    async with new_engine("qwen3_vl", stores=[kg.DiskStore(tmp_path)]) as engine:
+        translator, keys = EventTranslator(engine, clear_salts=True), {}
+        [span] = await engine.media(chat)
+        with engine.cache.events() as events:
+            await engine.generate(chat, kg.Sampling(max_tokens=1))
+            await engine.cache.flush()
+            for event in events.drain():
+                for wire in translator.translate(event):
+                    own = wire.get("extra_keys", [None] * len(wire["block_hashes"]))
+                    keys.setdefault(wire["medium"], []).extend(own)
+    expected = [None] * (span.start // 16) + [[span.digest.hex()]] + [None] * 3
+    assert list(keys.values()) == [expected] * 2

@@ -174,7 +174,7 @@ def tiny_processor(family):
             num_additional_image_tokens=1,
             chat_template=_template("<image>\n").removeprefix("<s>"),
         )
-    if family == "mistral3":
+    if family.startswith("mistral"):
         return hf.PixtralProcessor(
             hf.PixtralImageProcessor(size={"longest_edge": 48}, patch_size=4),
             _tokenizer(),

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias, overload
 
 from kvgrove._native import CacheHandle
+from kvgrove.cache.inputs import Media
 from kvgrove.utils import running_loop, set_threadsafe
 
 
@@ -71,6 +72,9 @@ class BlocksStored:
 
     adapter: str | None
 
+    media: tuple[Media, ...] = ()
+    """The spans that begin in these blocks, counted from the first of `tokens`."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BlocksUpdated:
@@ -124,6 +128,7 @@ def _from_native(kind: str, fields: dict[str, Any], tiers: Sequence[str]) -> Cac
         fields["tier"] = tiers[fields["tier"]]
     if "tokens" in fields:
         fields["tokens"] = _Tokens(fields["tokens"])
+        fields["media"] = tuple(Media(*span) for span in fields["media"])
     if fields.get("adapter") is not None:
         fields["adapter"] = fields["adapter"].decode(errors="surrogatepass")
     return _KINDS[kind](**fields)

@@ -140,6 +140,9 @@ class _Block(NamedTuple):
     adapter: str | None
     salt: str | None
 
+    images: list[str]
+    """The digests of the images that begin in it."""
+
 
 class EventTranslator:
     """Turns one stream's events, taken in order, into vLLM's.
@@ -175,10 +178,13 @@ class EventTranslator:
         salt = None if event.salt is None else self._wire_salt(event.salt)
         hashes, tokens = list(map(_hash, event.digests)), array("I", event.tokens)
         parents = [None if event.parent is None else _hash(event.parent), *hashes[:-1]]
+        medium, size = _medium(event.tier), self._size
         blocks = [
-            _Block(_medium(event.tier), parent, tokens[start : start + self._size], adapter, salt)
-            for parent, start in zip(parents, range(0, len(tokens), self._size), strict=True)
+            _Block(medium, parent, tokens[start : start + size], adapter, salt, [])
+            for parent, start in zip(parents, range(0, len(tokens), size), strict=True)
         ]
+        for span in event.media:
+            blocks[span.start // size].images.append(span.digest.hex())
         if event.tier in _IN_MEMORY:
             self._blocks.update(zip(hashes, blocks, strict=True))
         return self._stored(hashes, blocks)
@@ -211,8 +217,11 @@ class EventTranslator:
             "medium": first.medium,
             "lora_name": first.adapter,
         }
-        keys = [[block.adapter, block.salt if block.parent is None else None] for block in chain]
-        extra = [[key for key in both if key is not None] or None for both in keys]
+        keys = [
+            [block.adapter, *block.images, block.salt if block.parent is None else None]
+            for block in chain
+        ]
+        extra = [[key for key in own if key is not None] or None for own in keys]
         return event | {"extra_keys": extra} if any(extra) else event
 
     def _wire_salt(self, salt: bytes) -> str:

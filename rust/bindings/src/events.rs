@@ -64,11 +64,13 @@ fn fields<'py>(
         }
     };
     let kind = match &**event {
-        Event::Stored { digests, parent, tokens, scope, tier, priority, .. } => {
+        Event::Stored { digests, parent, tokens, media, scope, tier, priority, .. } => {
             blocks(digests, *tier)?;
             fields.set_item("parent", parent)?;
             let packed: Vec<_> = tokens.iter().flat_map(|token| token.to_ne_bytes()).collect();
             fields.set_item("tokens", PyBytes::new(py, &packed))?;
+            let spans = media.iter().map(|span| (span.start, span.end, &span.digest));
+            fields.set_item("media", spans.collect::<Vec<_>>())?;
             fields.set_item("salt", &scope.salt)?;
             fields.set_item("adapter", &scope.adapter)?;
             fields.set_item("priority", priority)?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use slotmap::SlotMap;
 
-use crate::{Digest, Priority, Scope, Tier, Token};
+use crate::{Digest, Media, Priority, Scope, Tier, Token};
 
 /// A queue holds the tokens and digests of this many full pools, or `MIN_BYTES` if that is more.
 const POOLS: usize = 4;
@@ -31,6 +31,8 @@ pub enum Event {
         parent: Option<Digest>,
         /// The blocks' tokens, end to end. A block that is not full comes alone.
         tokens: Vec<Token>,
+        /// The spans that begin in the blocks, counted from their first token.
+        media: Vec<Media>,
         /// The salt and the adapter of the blocks.
         scope: Arc<Scope>,
         /// The tier that has the blocks.
@@ -70,8 +72,9 @@ impl Event {
     /// The size of its tokens and digests.
     fn bytes(&self) -> usize {
         match self {
-            Self::Stored { digests, tokens, .. } => {
-                size_of_val(&**digests) + size_of_val(&**tokens)
+            Self::Stored { digests, tokens, media, .. } => {
+                let media: usize = media.iter().map(|span| span.digest.len()).sum();
+                size_of_val(&**digests) + size_of_val(&**tokens) + media
             }
             Self::Updated { digests, .. } | Self::Removed { digests, .. } => {
                 size_of_val(&**digests)

@@ -79,6 +79,16 @@ impl MediaIds {
         self.items[token.checked_sub(FIRST_MEDIA_ID)? as usize].as_deref()
     }
 
+    /// Puts the model's tokens in place of media ids, and returns the spans that those began.
+    pub fn take_spans(&self, tokens: &mut [Token]) -> Vec<Media> {
+        let take = |(start, token): (usize, &mut Token)| {
+            let item = self.item(*token)?;
+            *token = item.token;
+            Some(Media { start, end: start + item.tokens, digest: item.digest.clone() })
+        };
+        tokens.iter_mut().enumerate().filter_map(take).collect()
+    }
+
     /// The token that the model sees in place of a media id.
     pub fn plain(&self, token: Token) -> Token {
         self.item(token).map_or(token, |item| item.token)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::run::Run;
 use super::{Chain, NodeId, Tree};
 use crate::events::NumberedEvent;
-use crate::{Digest, Event, Priority, Scope, SubscriberId, Tier, Token, digest};
+use crate::{Digest, Event, Media, Priority, Scope, SubscriberId, Tier, Token, digest};
 
 /// A store's index, the number of resets so far, and a block's digest.
 type StoredBlock = (usize, u64, Digest);
@@ -119,6 +119,13 @@ impl Tree {
                 None => self.subscribers.send(Event::Stored {
                     digests,
                     parent: chain.parents[first],
+                    media: (contents.media.iter().filter(|span| tokens.contains(&span.start)))
+                        .map(|span| Media {
+                            start: span.start - tokens.start,
+                            end: span.end - tokens.start,
+                            digest: span.digest.clone(),
+                        })
+                        .collect(),
                     tokens: contents.tokens[tokens].to_vec(),
                     scope: Arc::clone(&contents.scope),
                     tier,
@@ -187,10 +194,12 @@ impl Tree {
 
     fn stored(&self, id: NodeId, first: usize) -> Event {
         let node = &self[id];
+        let (tokens, media) = self.plain_tokens(id, first..node.length(self.tokens_per_block));
         Event::Stored {
             digests: node.digests[first..].to_vec(),
             parent: self.digest_before(id, first),
-            tokens: self.plain_tokens(id, first..node.length(self.tokens_per_block)),
+            tokens,
+            media,
             scope: Arc::clone(&node.scope),
             tier: node.memory.into(),
             priority: node.claims.priority(),

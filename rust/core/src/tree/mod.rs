@@ -38,7 +38,7 @@ use crate::aux_blocks::AuxBlocks;
 use crate::events::Subscribers;
 use crate::eviction::{Ghosts, Policy};
 use crate::layers::Layout;
-use crate::media::MediaIds;
+use crate::media::{Media, MediaIds};
 use crate::pool::Pool;
 use crate::retention::Epoch;
 use crate::tier::{Memory, Space};
@@ -140,9 +140,11 @@ impl Tree {
             .copy(blocks.start * tokens_per_block..tokens.len().min(blocks.end * tokens_per_block))
     }
 
-    /// Like `tokens_of`, with the model's tokens in place of media ids.
-    fn plain_tokens(&self, id: NodeId, blocks: Range<usize>) -> Vec<Token> {
-        self.tokens_of(id, blocks).into_iter().map(|token| self.media_ids.plain(token)).collect()
+    /// Like `tokens_of`, with the model's tokens in place of media ids, and the spans of those.
+    fn plain_tokens(&self, id: NodeId, blocks: Range<usize>) -> (Vec<Token>, Vec<Media>) {
+        let mut tokens = self.tokens_of(id, blocks);
+        let media = self.media_ids.take_spans(&mut tokens);
+        (tokens, media)
     }
 
     /// The node and its ancestors, ending with the root.

@@ -13,7 +13,7 @@ use super::events::EmittedPriorities;
 use super::{NodeId, Tree};
 use crate::aux_blocks::AuxId;
 use crate::tier::Memory;
-use crate::{BlockId, Digest, Priority, Scope, Token, digest};
+use crate::{BlockId, Digest, Media, Priority, Scope, Token, digest};
 
 /// The blocks of one node that wait to be saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +70,7 @@ pub struct Chain {
 #[derive(Clone, Debug)]
 pub(crate) struct ChainContents {
     pub tokens: Vec<Token>,
+    pub media: Vec<Media>,
     pub scope: Arc<Scope>,
     pub resets: u64,
 }
@@ -211,7 +212,7 @@ impl Tree {
         let first = node.length(tokens_per_block) - node.unsaved.blocks as usize;
         let (keys, full) = (node.digests[first..][..count].to_vec(), self.layout.full);
         let earlier = keys[..count - 1].iter().copied().map(Some);
-        let tokens = self.plain_tokens(id, first..first + count);
+        let (tokens, media) = self.plain_tokens(id, first..first + count);
         let chain = Chain {
             part: 0,
             parents: [self.digest_before(id, first)].into_iter().chain(earlier).collect(),
@@ -222,6 +223,7 @@ impl Tree {
             blocks: node.blocks[first * full..][..count * full].to_vec(),
             contents: Some(ChainContents {
                 tokens,
+                media,
                 scope: Arc::clone(&node.scope),
                 resets: self.resets,
             }),
