@@ -14,7 +14,7 @@ from kvgrove.kernels.backend import is_capturing
 from kvgrove.models import cpu_fused, gpu_fused
 from kvgrove.runner import cuda_graphs
 from kvgrove.runner.model_runner import ModelRunner
-from tests.adapters.support import assert_follows, check, make_adapter
+from tests.adapters.support import assert_follows, check, make_adapter, peft_oracle, train_adapter
 from tests.kernels.conftest import long_run, uses_cuda
 from tests.layers.support import FULL, Mixed, compute, new_cache, window
 from tests.support import greedy, random_tokens, until
@@ -503,6 +503,44 @@ async def test_adapters_come_and_go_under_the_same_graphs(
         assert await run("large", "b") > 0
         assert await run("a") == 0
         assert counts.decodes()[-1].python_calls <= MAX_PYTHON_CALLS
+    assert not warned(caplog)
+
+
+@pytest.mark.parametrize("family", ["qwen2", pytest.param("deepseek_v3", marks=long_run)])
+async def test_dora_replays_and_saved_weights_run_eagerly(device, counts, caplog, tmp_path, family):
+    stock, new = (tiny_model(family, seed=seed, num_hidden_layers=1) for seed in (0, 1))
+    for name, weight in (*stock.named_parameters(), *new.named_parameters()):
+        if name.endswith("bias"):
+            weight.data.fill_(0.3)
+    modules = ["o_proj", "v_proj", "kv_b_proj"]
+    configs = {
+        "plain": {"target_modules": modules},
+        "dora": {"target_modules": modules, "use_dora": True},
+        "other": {"target_modules": ["o_proj"], "use_dora": True},
+        "saved": {"target_modules": modules, "modules_to_save": ["norm", "lm_head"]},
+    }
+    oracles = {None: stock} | {
+        name: train_adapter(stock, tmp_path / name, seed, **config)
+        for seed, (name, config) in enumerate(configs.items())
+    }
+
+    async def run(*names):
+        """Return whether a batch's last step replayed, and whether any graph was captured."""
+        counts.reset()
+        ids = random_tokens(1, seed=engine.stats().steps)
+        await asyncio.gather(*(check(engine, name, oracles[name], ids, 2) for name in names))
+        return bool(counts.replays()[-1]), bool(counts.captures)
+
+    async with engine_over(stock, device, cuda_graphs=[3]) as engine:
+        for name in configs:
+            await engine.load_adapter(name, tmp_path / name)
+        assert await run("plain") == await run("dora", None, "plain") == (True, True)
+        assert await run("other") == await run("plain") == await run("dora") == (True, False)
+        await engine.update_weights(new.state_dict())
+        oracles = {None: new} | {name: peft_oracle(new, tmp_path / name) for name in configs}
+        assert await run("dora") == (True, False)
+        assert await run("saved", "dora", None) == (False, False)
+        assert await run("plain") == (True, False)
     assert not warned(caplog)
 
 

@@ -119,8 +119,8 @@ class ModelRunner:
     def _run_model(self, step: ForwardStep) -> torch.Tensor:
         """Run the model with the step's adapters, or replay a graph in its place."""
         stacks = self.lora.arrange(step) if step.adapters else None
-        with adapting(step, stacks.modules if stacks else {}):
-            graphs = self._graphs if step.images is None else None  # None has a place for them.
+        with adapting(step, stacks.modules if stacks else {}, stacks.overrides if stacks else {}):
+            graphs = self._graphs if step.images is None else None  # No graph has inputs for them.
             logits = graphs.replay(step, stacks) if graphs else None
             return self._model(step) if logits is None else logits
 
