@@ -75,7 +75,7 @@ def test_a_bad_field_is_named(server, fields, named, stream):
         ({"messages": [{"role": "user"}]}, "content"),
         (
             {"messages": [{"role": "user", "content": [{"image_url": {"url": "a.png"}}]}]},
-            "image_url",
+            "'type'",
         ),
         ({"messages": [{"role": "assistant", "content": "a", "tool_calls": [{}]}]}, "tool_calls"),
         ({"messages": [{"role": "user", "content": [0] * 4097}] * 2}, "at most 8192"),

@@ -106,7 +106,7 @@ def load(
         if (fixed := fixed_dtype(config)) and fixed != dtype and not is_default:
             raise InvalidArgumentError(f"{name} was quantized for {fixed}, and not for {dtype}")
         dtype = fixed or dtype
-        module, kv_scales = _read_module(name, revision, config, device, dtype, language_model_only)
+        module, kv_scales = read_module(name, revision, config, device, dtype, language_model_only)
         if tokenizer is None and _has_tokenizer(name, revision):
             tokenizer = name
         text = load_tokenizer(tokenizer, revision if tokenizer == name else None)
@@ -193,26 +193,30 @@ def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
     return config
 
 
-def _read_module(
+def read_module(
     name: str,
     revision: str | None,
     config: "PreTrainedConfig",
     device: torch.device,
     dtype: torch.dtype,
-    language_model_only: bool,
+    language_model_only: bool = False,
+    auto: Any = None,
 ) -> "tuple[PreTrainedModel, Scales]":
-    """Return a module on `device` that no longer depends on the files, and their KV scales."""
+    """Return a module on `device` that no longer depends on the files, and their KV scales.
+
+    With `auto`, that class builds it from `config`, which may differ from the checkpoint's.
+    """
     with checking(name):
         method = prepare_config(config)
     # transformers takes a damaged file for a missing one, and so loses the EOS tokens in it.
     with reading(f"the generation_config.json of {name}"):
-        if file := _find_file(name, revision, "generation_config.json"):
+        if file := find_file(name, revision, "generation_config.json"):
             json.loads(file.read_bytes())
     with reading(name):
-        loaded: Any = auto_class(config).from_pretrained(
+        loaded: Any = (auto or auto_class(config)).from_pretrained(
             name,
             revision=revision,
-            config=config if method else None,
+            config=config if method or auto else None,
             dtype=dtype,
             device_map={"": device} if method in LIBRARY_METHODS else None,
             trust_remote_code=False,
@@ -232,7 +236,7 @@ def _read_module(
             )
     with checking(name):
         refuse_quantized(module)
-        file = _find_file(name, revision, "config.json")
+        file = find_file(name, revision, "config.json")
         folder = file.parent if file else Path(name)
         refuse_lost_scales(folder, method, set(report["unexpected_keys"]))
         kv_scales = {} if method == "compressed-tensors" else read_kv_scales(folder)
@@ -246,10 +250,10 @@ def _read_module(
 
 def _has_tokenizer(name: str, revision: str | None) -> bool:
     with reading(name):
-        return any(_find_file(name, revision, file) for file in _TOKENIZER_FILES)
+        return any(find_file(name, revision, file) for file in _TOKENIZER_FILES)
 
 
-def _find_file(name: str, revision: str | None, file: str) -> Path | None:
+def find_file(name: str, revision: str | None, file: str) -> Path | None:
     from transformers.utils.hub import cached_file
 
     path = cached_file(
