@@ -15,6 +15,7 @@ test_drafts = test_steps.test_trees_of_drafts_and_index_keys_that_fp8_leaves_alo
 test_beams = test_steps.test_beams_read_their_own_ancestors_and_one_is_kept
 
 DENSE_MLP = {"num_hidden_layers": 1, "index_topk": 4}
+V4 = {"index_topk": 2, "sliding_window": 4, "experts_implementation": "batched_mm"}
 
 
 @needs_indexers
@@ -23,7 +24,7 @@ DENSE_MLP = {"num_hidden_layers": 1, "index_topk": 4}
     [
         ("deepseek_v32", DENSE_MLP, 3),
         pytest.param("qwen4_text", {"indexer_budget": 4}, 5, marks=long_run),
-        pytest.param("deepseek_v4", {"index_topk": 2, "sliding_window": 4}, 7, marks=long_run),
+        pytest.param("deepseek_v4", V4, 7, marks=long_run),
     ],
 )
 async def test_a_model_with_an_indexer_replays_piecewise(

@@ -14,6 +14,7 @@ FAMILIES = {
     | {"kv_lora_rank": 128, "q_lora_rank": 128, "qk_rope_head_dim": 32, "num_key_value_heads": 4},
     "lfm2": {"block_auto_adjust_ff_dim": False},
 }
+FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | {"index_topk": 4, "index_head_dim": 64}
 FORMATS = ["ct-w4a16", "ct-fp8-dynamic", "ct-fp8-kv", "ao-int8", "bnb-nf4", "bnb-int8-outliers"]
 
 
@@ -25,7 +26,7 @@ FORMATS = ["ct-w4a16", "ct-fp8-dynamic", "ct-fp8-kv", "ao-int8", "bnb-nf4", "bnb
     ],
 )
 async def test_a_format_equals_stock(name, family, tmp_path):
-    if (name, family) == ("bnb-int8-outliers", "deepseek_v3"):
+    if name == "bnb-int8-outliers" and family.startswith("deepseek"):
         pytest.skip("transformers cannot run it: LLM.int8 takes no input of four dimensions")
     (folder := tmp_path / name).mkdir()
     quantized.save(name, folder, family, **FAMILIES.get(family, {}))
