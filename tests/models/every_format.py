@@ -28,6 +28,8 @@ FORMATS = ["ct-w4a16", "ct-fp8-dynamic", "ct-fp8-kv", "ao-int8", "bnb-nf4", "bnb
 async def test_a_format_equals_stock(name, family, tmp_path):
     if name == "bnb-int8-outliers" and family.startswith("deepseek"):
         pytest.skip("transformers cannot run it: LLM.int8 takes no input of four dimensions")
+    if (name, family) == ("ct-fp8-kv", "deepseek_v32"):
+        pytest.skip("transformers cannot run it: the format's hook takes the indexer's cache away")
     (folder := tmp_path / name).mkdir()
     quantized.save(name, folder, family, **FAMILIES.get(family, {}))
     reference = quantized.stock(folder)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kvgrove import checks
 from kvgrove.cache.inputs import NativeIntegers, require_dense
 from kvgrove.cache.metadata import AttentionMetadata
-from kvgrove.cache.sparse import MAX_TOP_K, Scorer, SparseStep
+from kvgrove.cache.sparse import Scorer, SparseStep
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, StaleStepError
 from kvgrove.kernels.backend import StepKernels, StepKind, is_capturing
 from kvgrove.layers import Indexer, Recurrent
@@ -206,7 +206,7 @@ class ForwardStep:
         """
         with self._lock:
             if isinstance(self._pool.layers[self._pool.checked_index(layer)], Indexer):
-                self._write_index_keys(int(layer), k, v)
+                self.written_layers.update(self.sparse().write(int(layer), k, v, self.hooks))
             else:
                 self._write(layer, *self.planned(layer), k, v)
 
@@ -218,10 +218,7 @@ class ForwardStep:
         returns `[runs, length, n]`. Ties go to the earlier key, and -1 fills what is left.
         """
         with self._lock:
-            if not callable(score):
-                raise ArgumentTypeError(f"score must be callable, not {type(score).__name__}")
-            top_k = checks.integer("top_k", top_k, 1, MAX_TOP_K)
-            return self.sparse().select(self._written_indexer(layer), score, top_k)
+            return self.sparse().select(layer, score, top_k)
 
     def gather(self, layer: int, indices: torch.Tensor) -> torch.Tensor:
         """Return an `Indexer`'s keys for `[tokens, n]` indices, as `[tokens, n, dim]`.
@@ -229,8 +226,7 @@ class ForwardStep:
         A key that its token does not see, such as that of -1, is zero.
         """
         with self._lock:
-            sparse, layer = self.sparse(), self._written_indexer(layer)
-            return sparse.gather_for_all(layer, sparse.checked_indices(indices))
+            return self.sparse().gather_for_all(layer, indices)
 
     def attend(
         self,
@@ -265,8 +261,7 @@ class ForwardStep:
             if indices is not None:
                 indices = self.sparse().checked_indices(indices)
             if entries is not None:
-                entries = self._written_indexer(entries)
-                self.sparse().check_entries(layer, entries)
+                entries = self.sparse().checked_entries(layer, entries)
             kv_heads, dim = location.pages.num_heads, location.pages.key_dim
             heads = q.shape[1] if isinstance(q, torch.Tensor) and q.ndim == 3 else kv_heads
             if heads == 0 or heads % kv_heads:
@@ -488,24 +483,6 @@ class ForwardStep:
             self.frame.captured_layers.add(int(layer))
         if self.hooks is not None:
             self.hooks.after_layer(layer)
-
-    def _write_index_keys(self, layer: int, k: torch.Tensor, v: torch.Tensor | None) -> None:
-        sparse = self.sparse()
-        keys, layers = sparse.checked_keys(layer, k, v), sparse.layers_of(layer)
-        if self.hooks is not None:
-            for each in layers:
-                self.hooks.before_layer(each)
-        sparse.write(layer, keys)
-        self.written_layers.update(layers)
-        if self.hooks is not None:
-            for each in layers:
-                self.hooks.after_layer(each)
-
-    def _written_indexer(self, layer: int) -> int:
-        self.sparse().indexer(layer)
-        if int(layer) not in self.written_layers:
-            raise InvalidArgumentError(f"layer {layer} must be written in a step before it is read")
-        return int(layer)
 
     def _share(self, layer: int, location: LayerLocation) -> None:
         """Raise unless the K and V that a layer reads from another may have been written."""

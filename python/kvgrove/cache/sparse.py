@@ -9,7 +9,7 @@ and V do, and pooling needs nothing of hits, beams, drafts or tiers.
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
 
@@ -21,10 +21,13 @@ from kvgrove.kernels.sparse import attend_gathered, read_kv, read_vectors, write
 from kvgrove.layers import Attention, Indexer, Latent, token_elements
 from kvgrove.storage.pool import KVPool
 
+if TYPE_CHECKING:
+    from kvgrove.cache.forward import LayerHooks
+
 Scorer: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """From `[runs, length]` tokens and their runs' `[runs, n, dim]` keys to `[runs, length, n]`."""
 
-MAX_TOP_K = 1 << 16
+_MAX_TOP_K = 1 << 16
 
 _MAX_GATHERED = {"cpu": 1 << 22, "cuda": 1 << 26}
 """The most numbers of K, V and scores that attention holds at once, unless one query has more."""
@@ -36,6 +39,7 @@ class SparseStep(History):
     def __init__(self, metadata: AttentionMetadata, pool: KVPool) -> None:
         super().__init__(metadata, pool)
         self._tokens = torch.arange(len(metadata.tokens), device=pool.device)
+        self._written: set[int] = set()
         self.non_finite_flags: torch.Tensor | None = None
         """`[tokens]`: whether an indexer was given a NaN or an infinity for each."""
 
@@ -45,11 +49,7 @@ class SparseStep(History):
             raise InvalidArgumentError(f"layer {index} is not an Indexer")
         return found
 
-    def layers_of(self, layer: int) -> range:
-        """Return the layers that a `write` to this one fills."""
-        return range(layer - (self.indexer(layer).group_size > 1), layer + 1)
-
-    def checked_keys(self, layer: int, k: object, v: object) -> torch.Tensor:
+    def _checked_keys(self, layer: int, k: object, v: object) -> torch.Tensor:
         indexer, later = self.indexer(layer), self._pool.layers[layer + 1 : layer + 2]
         if v is not None:
             raise InvalidArgumentError(f"layer {layer} is an Indexer, which takes no v")
@@ -68,9 +68,13 @@ class SparseStep(History):
     def checked_indices(self, indices: object) -> torch.Tensor:
         return self._checked_rows("indices", indices, (torch.int32, torch.int64))
 
-    def write(self, layer: int, keys: torch.Tensor) -> None:
-        """Store one key for each token, or in a pooled layer, for each that ends a group."""
-        group_size = self.indexer(layer).group_size
+    def write(self, layer: int, k: object, v: object, hooks: "LayerHooks | None") -> range:
+        """Store each token's key, or each whole group's. Return the layers that this fills."""
+        keys, group_size = self._checked_keys(layer, k, v), self.indexer(layer).group_size
+        layers = range(layer - (group_size > 1), layer + 1)
+        if hooks is not None:
+            for each in layers:
+                hooks.before_layer(each)
         if group_size > 1:
             offsets = self.positions % group_size
             keys = keys.masked_fill((offsets < group_size - 1)[:, None], 0)
@@ -80,6 +84,10 @@ class SparseStep(History):
             padded = torch.nn.functional.pad(previous, (0, -keys.shape[1] % group_size))
             keys = padded.unflatten(1, (group_size, -1))[self._tokens, offsets]
         self._store(layer, keys)
+        if hooks is not None:
+            for each in layers:
+                hooks.after_layer(each)
+        return layers
 
     def gather(self, layer: int, tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """Return `[n, m, dim]` keys for `[n]` tokens, with zeros where a token does not see one."""
@@ -100,7 +108,9 @@ class SparseStep(History):
         return keys.masked_fill_(~is_seen[..., None], 0)
 
     def gather_for_all(self, layer: int, indices: torch.Tensor) -> torch.Tensor:
-        return self.gather(layer, self._tokens, indices.long())
+        return self.gather(
+            self._readable(layer), self._tokens, self.checked_indices(indices).long()
+        )
 
     def keys_before(self, layer: int, tokens: torch.Tensor, context: int) -> torch.Tensor:
         """Return all the keys that each run of a `QueryBatch` sees, padded with zeros."""
@@ -109,6 +119,9 @@ class SparseStep(History):
         return self.gather(layer, tokens[:, -1], indices)
 
     def select(self, layer: int, score: Scorer, top_k: int) -> torch.Tensor:
+        if not callable(score):
+            raise ArgumentTypeError(f"score must be callable, not {type(score).__name__}")
+        layer, top_k = self._readable(layer), checks.integer("top_k", top_k, 1, _MAX_TOP_K)
         selected = self._tokens.new_full((len(self._tokens), top_k), -1, dtype=torch.int32)
         for tokens, context in self.batches(self.indexer(layer).group_size):
             keys = self.keys_before(layer, tokens, context)
@@ -128,13 +141,14 @@ class SparseStep(History):
             selected[flat, : indices.shape[1]] = indices.masked_fill(best == -math.inf, -1).int()
         return selected
 
-    def check_entries(self, layer: int, entries: int) -> None:
+    def checked_entries(self, layer: int, entries: int) -> int:
         own, indexer = self._pool.layers[layer], self.indexer(entries)
         if not isinstance(own, Latent) or not own.window or own.dim != indexer.dim:
             raise InvalidArgumentError(
                 f"to attend to the entries of layer {entries}, layer {layer} must be a Latent "
                 f"that has a window and their dim, {indexer.dim}"
             )
+        return self._readable(entries)
 
     def attend(
         self,
@@ -198,9 +212,16 @@ class SparseStep(History):
             is_seen &= (indices >= first) | (indices < kind.sink_tokens)
         return is_seen
 
+    def _readable(self, layer: int) -> int:
+        self.indexer(layer)
+        if int(layer) not in self._written:
+            raise InvalidArgumentError(f"layer {layer} must be written in a step before it is read")
+        return int(layer)
+
     def _store(self, layer: int, vectors: torch.Tensor) -> None:
         location = self._pool.locations[layer]
         write_vectors(location.pages, self.own_slots(location.group), vectors)
+        self._written.add(layer)
         flags, earlier = ~vectors.isfinite().all(dim=1), self.non_finite_flags
         self.non_finite_flags = flags if earlier is None else flags | earlier
 
