@@ -123,6 +123,20 @@ async def check_all(engine, stock, *lengths, max_tokens=3):
     await asyncio.gather(*(check(engine, None, stock, prompt(n), max_tokens) for n in lengths))
 
 
+async def test_a_replay_after_an_image_has_its_rotary_positions(device, counts, caplog):
+    pytest.importorskip("torchvision")
+    from tests.images import tiny
+
+    stock, processor = tiny.tiny_image_model("qwen3_vl"), tiny.tiny_processor("qwen3_vl")
+    chat = [tiny.user(tiny.picture(1, 32, 32), "?")]
+    [expected] = tiny.stock_answers(stock, processor, chat, 4)
+    async with engine_over(stock, device, processor=processor, cuda_graphs=[1]) as engine:
+        result = await engine.generate(chat, greedy(4))
+    assert result.outputs[0].token_ids == expected
+    assert counts.replays()[-3:] == [1, 1, 1]
+    assert not warned(caplog)
+
+
 class Resident(Mixed):
     """Keeps its table on the device, and counts the calls that reach Python."""
 

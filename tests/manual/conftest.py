@@ -1,4 +1,4 @@
-"""A working directory with the files that the manual names. Its SmolLM2 is a tiny random model."""
+"""A working directory with the files that the manual names. Its models are tiny and random."""
 
 import json
 
@@ -8,10 +8,12 @@ import transformers
 from tests.adapters.support import make_adapter
 from tests.chat.support import chat_tokenizer
 from tests.decoding.test_text import byte_level
+from tests.images.tiny import picture, tiny_image_model, tiny_processor
 from tests.serve.conftest import TEMPLATE
 from tests.tiny import tiny_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GEMMA_3_27B = {
     "num_hidden_layers": 62,
     "hidden_size": 5376,
@@ -38,6 +40,9 @@ def files(stock, tmp_path_factory):
     ).save_pretrained(home / MODEL)
     stock.save_pretrained(home / "Qwen/Qwen3-0.6B")
     chat_tokenizer().save_pretrained(home / "Qwen/Qwen3-0.6B")
+    for part in tiny_image_model("llava"), tiny_processor("llava"):
+        part.save_pretrained(home / IMAGE_MODEL)
+    picture(0).save(home / "photo.png")
     (home / "MODEL").symlink_to(home / MODEL)
     make_adapter(stock, home / "adapters/sql")
     transformers.Gemma3TextConfig(**GEMMA_3_27B).save_pretrained(home / "gemma-3-27b")

@@ -19,7 +19,7 @@ import uvicorn
 import kvgrove as kg
 from tests.chat.support import Scripted, hermes_call
 from tests.grammars.support import byte_tokenizer
-from tests.manual.conftest import MODEL
+from tests.manual.conftest import IMAGE_MODEL, MODEL
 from tests.manual.pages import blocks
 from tests.stores.server import Server as ValkeyServer
 from tests.support import advance, greedy, run, span, until
@@ -99,6 +99,9 @@ class Scene:
         if '"agent"' in code:  # A random model calls no tools.
             (model := Scripted()).say(hermes_call("weather", city="Oslo"), "It is.")
             self.names["engine"] = await self.stack.enter_async_context(model.engine())
+        if "image_url" in code:
+            engine = kg.Engine.from_pretrained(IMAGE_MODEL, cache=self.names["config"])
+            self.names["engine"] = await self.stack.enter_async_context(engine)
         app = kg.create_app(await self.need("engine"), ["smol", "agent"])
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         listener = self.stack.enter_context(socket.create_server(("127.0.0.1", 0)))
