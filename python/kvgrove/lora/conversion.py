@@ -10,12 +10,14 @@ import torch
 from kvgrove.errors import AdapterLoadError, UnsupportedAdapterError
 from kvgrove.lora import expert_formats
 from kvgrove.lora.config import PeftConfig
+from kvgrove.lora.dora import has_readable_weight
 from kvgrove.lora.experts import expert_parameters
 from kvgrove.lora.factors import checked, compact, compact_factors, read_factors
 from kvgrove.lora.names import ModuleTensors
-from kvgrove.lora.targets import Targets, is_quantized
+from kvgrove.lora.targets import Targets, is_router
 from kvgrove.lora.weights import Weights
 from kvgrove.models.lora import Factors, Override, TokenRows
+from kvgrove.models.quantized_layers import is_quantized
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 
@@ -130,14 +132,13 @@ class Converter:
         self, name: str, path: str, by_depth: Mapping[int, dict[str, torch.Tensor]]
     ) -> None:
         # A router was a linear layer in transformers 4, and now multiplies by its weight itself.
-        is_router = type(self._targets.parts[path]).__name__.endswith(("Router", "Gating"))
-        is_router &= not isinstance(self._targets.parts[path], torch.nn.Linear)
-        if path in self._targets.refused and not is_router:
+        was_linear = is_router(self._targets.parts[path])
+        if path in self._targets.refused and not was_linear:
             raise UnsupportedAdapterError(f"{name} takes no adapter: {self._targets.refused[path]}")
         self._require_targeted(name, path)
         if list(by_depth) != [0]:
             raise AdapterLoadError(f"its factors for {name} do not match its target_parameters")
-        (self._add_to_weight if is_router else self._add_to_target)(name, path, by_depth[0])
+        (self._add_to_weight if was_linear else self._add_to_target)(name, path, by_depth[0])
 
     def _add_to_target(self, name: str, path: str, tensors: dict[str, torch.Tensor]) -> None:
         target = self._targets.usable[path]
@@ -164,8 +165,8 @@ class Converter:
             raise UnsupportedAdapterError(f"it has {label}, but not use_dora")
         if path not in self._modules:
             raise UnsupportedAdapterError(f"{name} takes no DoRA, or its factors are missing")
-        if is_quantized((target := self._targets.usable[path]).module):
-            raise UnsupportedAdapterError(f"{name} takes no DoRA: it is quantized")
+        if not has_readable_weight((target := self._targets.usable[path]).module):
+            raise UnsupportedAdapterError(f"{name} takes no DoRA in its quantized format")
         magnitude = checked(label, magnitude, target.outputs)
         self._magnitudes[path] = compact(label, magnitude, torch.float32)
 

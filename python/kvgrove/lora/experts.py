@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from kvgrove.lora.targets import is_quantized
 from kvgrove.models.lora import (
     AdaptedModule,
     Factors,
@@ -22,6 +21,7 @@ from kvgrove.models.lora import (
     StackLayout,
     add_product,
 )
+from kvgrove.models.quantized_layers import is_quantized
 
 
 def is_transposed(module: Any) -> bool:

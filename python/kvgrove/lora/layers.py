@@ -21,7 +21,7 @@ from kvgrove.errors import UnsupportedAdapterError
 from kvgrove.lora.dora import Scales, find_scales
 from kvgrove.lora.experts import AdaptedExperts, expert_parameters, gives_same_output
 from kvgrove.lora.stacks import Stacks
-from kvgrove.lora.targets import ModulePaths, Target, Targets, is_quantized
+from kvgrove.lora.targets import ModulePaths, Target, Targets, is_router
 from kvgrove.lora.weights import Weights
 from kvgrove.models.cpu_fused import PackedForward
 from kvgrove.models.hf import TransformersModel, forward_packed
@@ -29,6 +29,7 @@ from kvgrove.models.image_text import tower_paths
 from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedEmbedding, AdaptedForward, AdaptedModule, as_tuple
 from kvgrove.models.protocol import Model
+from kvgrove.models.quantized_layers import is_quantized
 from kvgrove.models.recurrent import Mixer
 
 if TYPE_CHECKING:
@@ -174,9 +175,10 @@ class LoRALayers:
 
 
 def _is_leaf(part: torch.nn.Module) -> bool:
-    """Return whether a module has parameters, and none of its submodules has."""
+    """Return whether a module has parameters, and is a router or has no others below it."""
     has_own = next(part.parameters(recurse=False), None) is not None
-    return has_own and not any(True for child in part.children() for _ in child.parameters())
+    has_more = any(True for child in part.children() for _ in child.parameters())
+    return has_own and (is_router(part) or not has_more)
 
 
 def _is_patched(part: torch.nn.Module) -> bool:

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from kvgrove.models.identity import is_plain
-
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -18,11 +16,10 @@ _TOWER = re.compile(
 """The names that image-text models give to their towers and projectors."""
 
 
-def is_quantized(part: torch.nn.Module) -> bool:
-    """Return whether a module computes with other values than those of its parameters."""
-    return hasattr(part, "quantization_scheme") or not all(
-        is_plain(weight) and weight.is_floating_point() and weight.itemsize > 1
-        for weight in part.parameters(recurse=False)
+def is_router(part: torch.nn.Module) -> bool:
+    """Return whether a module chooses experts by a weight of its own, without a linear layer."""
+    return type(part).__name__.endswith(("Router", "Gating")) and not isinstance(
+        part, torch.nn.Linear
     )
 
 
