@@ -161,3 +161,8 @@ async def test_experts_factors_that_an_earlier_peft_had_the_other_way_round(devi
     async with engine_for(stock) as engine:
         await engine.load_adapter("a", tmp_path)
         await check(engine, "a", oracle, random_tokens(20, 0))
+
+        train_adapter(stock, tmp_path, target_modules=[], target_parameters=["gate_up_proj"])
+        configure(tmp_path, peft_version="0.18.1")
+        with pytest.raises(UnsupportedAdapterError, match="square weights"):
+            await engine.load_adapter("a", tmp_path)

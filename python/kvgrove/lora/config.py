@@ -53,6 +53,9 @@ class PeftConfig:
         self._is_stabilized = _flag(config, "use_rslora")
         self.is_dora = _flag(config, "use_dora")
         self.ties_weights = _flag(config, "ensure_weight_tying")
+        self.release = tuple(map(int, re.findall(r"\d+", str(config.get("peft_version")))[:2]))
+        """That of the PEFT that saved it. Releases before 0.18 do not say."""
+
         self._parameters = _names(config, "target_parameters")
         self._saved = _names(config, "modules_to_save")
         self._tokens = config.get("trainable_token_indices")

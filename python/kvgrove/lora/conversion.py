@@ -35,20 +35,37 @@ class Converter:
         self._base: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._added: defaultdict[str, dict[str, Factors]] = defaultdict(dict)
         self._tokens: dict[str, TokenRows] = {}
-        self._unapplied: list[str] = []
         self._names: dict[str, str] = {}
         """By path."""
 
     def convert(self, modules: Mapping[str, ModuleTensors]) -> Weights:
         if not modules:
             raise AdapterLoadError("it has no tensors")
+        in_towers = {name: own for name, own in modules.items() if self._is_towers(name, own)}
+        self._add_all({name: own for name, own in modules.items() if name not in in_towers})
+        self._tie()
+        self._require_complete()
+        overrides = self._overrides()
+        return Weights.of(self._modules, self._magnitudes, overrides, *self._towers(in_towers))
+
+    def _towers(self, modules: Mapping[str, ModuleTensors]) -> tuple[Weights | None, str | None]:
+        """Return the towers' weights, or why they cannot be applied. Text needs none of them."""
+        towers = Converter(self._config, self._targets.of_towers(), self._saved_names)
+        try:
+            towers._add_all({name: own for name, own in modules.items() if not _is_inert(own)})
+            overrides = towers._overrides()
+        except UnsupportedAdapterError as error:
+            return None, str(error)
+        if others := [path for path, own in overrides.items() if own.factors or own.tokens]:
+            return None, f"{others[0]} takes only saved weights"
+        if not (towers._modules or overrides):
+            return None, None
+        return Weights.of(towers._modules, towers._magnitudes, overrides), None
+
+    def _add_all(self, modules: Mapping[str, ModuleTensors]) -> None:
         separate: defaultdict[str, expert_formats.Separate] = defaultdict(dict)
         for name, tensors in modules.items():
-            path = self._targets.paths.find(name)
-            if self._is_towers(name, path, tensors):
-                if not _changes_nothing(tensors):
-                    self._unapplied.append(name)
-            elif path is not None:
+            if (path := self._targets.paths.find(name)) is not None:
                 self._add_module(name, path, tensors)
             elif found := self._find_expert(name, tensors):
                 separate[found[0]][found[1:]] = name, tensors.factors[0]
@@ -58,15 +75,10 @@ class Converter:
             self._require_experts(path)
             module = self._targets.parts[path]
             self._added[path] = expert_formats.join(module, parts, self._config)
-        self._tie()
-        self._require_complete()
-        overrides = self._overrides()
-        unapplied = next(iter(self._unapplied), None)
-        return Weights.of(self._modules, self._magnitudes, overrides, unapplied)
 
-    def _is_towers(self, name: str, path: str | None, tensors: ModuleTensors) -> bool:
+    def _is_towers(self, name: str, tensors: ModuleTensors) -> bool:
         is_like = self._targets.paths.is_like_a_towers
-        if path is None:  # The model was loaded without it.
+        if (path := self._targets.paths.find(name)) is None:  # It may not have been loaded.
             return is_like(name)
         # A wrapper may have weights of its own for images, such as LLaVA's `image_newline`.
         is_wrappers = tensors.weights and all(is_like(f"{path}.{key}") for key in tensors.weights)
@@ -305,7 +317,7 @@ def _require(has_weights: bool, field: str, name: str) -> None:
         raise UnsupportedAdapterError(f"it has no weights for {name}, which is in its {field}")
 
 
-def _changes_nothing(tensors: ModuleTensors) -> bool:
+def _is_inert(tensors: ModuleTensors) -> bool:
     """Return whether a module has only factors that are zero, as when training never ran it."""
     if tensors.extras or tensors.weights or tensors.base:
         return False

@@ -23,13 +23,7 @@ def split(
     module: Any, name: str, tensors: Mapping[str, dict[str, torch.Tensor]], config: PeftConfig
 ) -> dict[str, Factors]:
     """Return the factors of `target_parameters`, whose A and B hold all experts along the rank."""
-    # A runs along a weight's last dimension, unless the module says that it is transposed. Earlier
-    # releases of PEFT always took the middle one, which any weight that is not square shows.
-    axis = 1 if getattr(module, "is_transposed", False) else 2
-    for key, pair in tensors.items():
-        shape = getattr(module, key).shape
-        if "A" in pair and shape[axis] != pair["A"].shape[-1] == shape[1]:
-            axis = 1
+    axis = _axis_of_a(module, name, tensors, config)
     factors = {}
     for key, pair in tensors.items():
         weight, label = getattr(module, key), f"{name}.{key}"
@@ -40,6 +34,28 @@ def split(
         both = Factors(a, b) if a_takes_inputs else Factors(b, a)
         factors[key] = compact_factors(label, both, weight.dtype)
     return factors
+
+
+def _axis_of_a(
+    module: Any, name: str, tensors: Mapping[str, dict[str, torch.Tensor]], config: PeftConfig
+) -> int:
+    """Return the dimension of the weights that A runs along.
+
+    It is the last, unless the module says that it is transposed. Before 0.19, PEFT always took the
+    middle one, of a weight that transformers may have transposed since.
+    """
+    if getattr(module, "is_transposed", False):
+        return 1
+    for key, pair in tensors.items():
+        _, middle, last = getattr(module, key).shape
+        if middle != last:
+            return 1 if "A" in pair and pair["A"].shape[-1:] == (middle,) else 2
+    if config.release < (0, 19):
+        raise UnsupportedAdapterError(
+            f"it is from a PEFT before 0.19, and the square weights of {name} do not show which "
+            "way round its factors go"
+        )
+    return 2
 
 
 def join(module: Any, separate: Separate, config: PeftConfig) -> dict[str, Factors]:

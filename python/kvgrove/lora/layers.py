@@ -22,6 +22,7 @@ from kvgrove.lora.dora import Scales, find_scales
 from kvgrove.lora.experts import AdaptedExperts, expert_parameters, gives_same_output
 from kvgrove.lora.stacks import Stacks
 from kvgrove.lora.targets import ModulePaths, Target, Targets, is_router
+from kvgrove.lora.towers import adapted_copy
 from kvgrove.lora.weights import Weights
 from kvgrove.models.cpu_fused import PackedForward
 from kvgrove.models.hf import TransformersModel, forward_packed
@@ -47,6 +48,7 @@ class LoRAWorker:
         self._layers: LoRALayers | None = None
         self._cached: dict[str, Weights] = {}
         self._stacks = Stacks(device, self._find_scales)
+        self._towers: dict[str, PreTrainedModel] = {}
         self._weights_version = 0
 
     def find_layers(self) -> "LoRALayers":
@@ -63,16 +65,34 @@ class LoRAWorker:
 
     def remove(self, key: str) -> None:
         del self._cached[key]
+        self._towers.pop(key, None)
         self._stacks.keep_only(self._cached)
 
     def arrange(self, step: ForwardStep) -> Stacks:
         """Return stacks with a step's adapters, and have its `adapter_ids` name their members."""
-        if (version := getattr(self._model, "weights_version", 0)) != self._weights_version:
-            self._weights_version = version
-            self._stacks.forget_scales()
+        self._follow_weights()
         self._stacks.arrange(self._cached, set(step.adapters))
         step.renumber_adapters(self._stacks.members)
         return self._stacks
+
+    def with_towers(
+        self, key: str | None, stock: "PreTrainedModel"
+    ) -> "tuple[str, PreTrainedModel] | None":
+        """Return the digest of an adapter's tower weights, and a copy of `stock` that has them."""
+        if key is None or (towers := self._cached[key].towers) is None:
+            return None
+        self._follow_weights()
+        if key not in self._towers:
+            targets = self.find_layers().targets.tower_linears
+            self._towers[key] = adapted_copy(stock, towers, targets)
+        return towers.key, self._towers[key]
+
+    def _follow_weights(self) -> None:
+        """Drop what depends on the model's weights, if they have changed."""
+        if (version := getattr(self._model, "weights_version", 0)) != self._weights_version:
+            self._weights_version = version
+            self._stacks.forget_scales()
+            self._towers.clear()
 
     def _find_scales(self, weights: Weights) -> dict[str, Scales]:
         return find_scales(weights, self.find_layers().targets.usable) if weights.magnitudes else {}
@@ -99,7 +119,13 @@ class LoRALayers:
         watched = {path: part for path, part in parts.items() if path in found or _is_leaf(part)}
         self._calls = _calls_in_trial_pass(module, watched)
         refused = {path: reason for path in parts if (reason := self._refusal(path, path in found))}
-        paths, towers = ModulePaths(module), tuple(f"{path}." for path in tower_paths(module))
+        paths, roots = ModulePaths(module), tuple(f"{path}." for path in tower_paths(module))
+        towers = {
+            path
+            for path in parts
+            if (f"{path}.".startswith(roots) or paths.is_like_a_towers(path))
+            and not self._calls[path]
+        }
         self.targets = Targets(
             paths,
             parts,
@@ -113,11 +139,9 @@ class LoRALayers:
                 for path in watched
                 if {call.takes_expert_factors for call in self._calls[path]} == {True}
             },
-            towers={
-                path
-                for path in parts
-                if (f"{path}.".startswith(towers) or paths.is_like_a_towers(path))
-                and not self._calls[path]
+            towers=towers,
+            tower_linears={
+                path: found[path] for path in towers if isinstance(parts[path], torch.nn.Linear)
             },
             tied=_tied(found),
         )

@@ -98,5 +98,16 @@ class Targets(NamedTuple):
     towers: Set[str]
     """The modules that only images and sound go through."""
 
+    tower_linears: Mapping[str, Target]
+
     tied: Mapping[str, Set[str]]
     """For a module, all that have the same `weight`, if there are several."""
+
+    def of_towers(self) -> "Targets":
+        """Return what the towers offer. All their rows have one adapter, so any can be replaced."""
+        refused = {
+            path: f"it is a {type(part).__name__}"
+            for path, part in self.parts.items()
+            if path not in self.tower_linears
+        }
+        return self._replace(usable=self.tower_linears, refused=refused, fixed={}, experts=set())

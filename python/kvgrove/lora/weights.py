@@ -22,8 +22,11 @@ class Weights:
 
     overrides: Mapping[str, Override]
 
-    unapplied: str | None
-    """A module of a tower that the adapter changes, and that cannot take the change."""
+    towers: "Weights | None"
+    """What it has for the modules that only images go through."""
+
+    image_refusal: str | None
+    """Why it takes no images, if it changes a tower in a way that cannot be applied."""
 
     size_bytes: int
     stacked_bytes: int
@@ -37,7 +40,8 @@ class Weights:
         modules: Mapping[str, Factors],
         magnitudes: Mapping[str, torch.Tensor] | None = None,
         overrides: Mapping[str, Override] | None = None,
-        unapplied: str | None = None,
+        towers: "Weights | None" = None,
+        image_refusal: str | None = None,
     ) -> "Weights":
         magnitudes, overrides = magnitudes or {}, overrides or {}
         digest, sizes = hashlib.sha256(), {}
@@ -45,20 +49,24 @@ class Weights:
             digest.update(json.dumps([label, str(tensor.dtype), tensor.shape]).encode())
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
             sizes[id(tensor)] = tensor.nbytes  # Tied modules share one.
-        if unapplied is not None:  # It refuses images, unlike one with the same weights for text.
-            digest.update(json.dumps(["unapplied", unapplied]).encode())
+        if towers is not None:
+            digest.update(json.dumps(["towers", towers.key]).encode())
+            sizes[id(towers)] = towers.size_bytes
+        if image_refusal is not None:  # Equal keys must mean equal behaviour.
+            digest.update(json.dumps(["no images"]).encode())
         # The device has DoRA's scales twice: by adapter, and in the stack's table.
         size_bytes = sum(sizes.values()) + sum(tensor.nbytes for tensor in magnitudes.values())
         stacked_bytes = sum(down.nbytes + up.nbytes for down, up in modules.values())
         key = f"lora-{digest.hexdigest()}"
-        return cls(modules, magnitudes, overrides, unapplied, size_bytes, stacked_bytes, key)
+        return cls(
+            modules, magnitudes, overrides, towers, image_refusal, size_bytes, stacked_bytes, key
+        )
 
     @property
     def saved_names(self) -> frozenset[str]:
         """The model's weights that it has its own values for."""
-        return frozenset(
-            f"{path}.{name}" for path, own in self.overrides.items() for name in own.saved
-        )
+        names = (f"{path}.{name}" for path, own in self.overrides.items() for name in own.saved)
+        return frozenset(names).union(self.towers.saved_names if self.towers else ())
 
 
 def _labelled(

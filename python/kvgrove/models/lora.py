@@ -346,13 +346,15 @@ def current_members() -> NDArray[np.int32] | None:
 def current_stacks(paths: list[str]) -> "list[NativeStack | None]":
     """Return the step's stacks for these modules, as fused layers take them."""
     stacks = () if (current := _pass.get()) is None else map(current.stacks.get, paths)
-    return [stack and _native(stack) for stack in stacks]
-
-
-def _native(stack: Stack) -> "NativeStack":
-    if stack.scales is None:
-        return stack.down, stack.up, stack.layout.starts
-    return stack.down, stack.up, stack.layout.starts, stack.scales, stack.shifts
+    return [
+        stack
+        and (
+            (stack.down, stack.up, stack.layout.starts)
+            if stack.scales is None
+            else (stack.down, stack.up, stack.layout.starts, stack.scales, stack.shifts)
+        )
+        for stack in stacks
+    ]
 
 
 @contextmanager
