@@ -11,6 +11,7 @@ since not every model forwards its keywords to its layers, and each thread has i
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -28,11 +29,13 @@ from kvgrove.models.image_text import language_modules
 from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
 from kvgrove.models.recurrent import Mixer, find_mixers
+from kvgrove.models.vision import ImageInputs, attend_both_ways
 from kvgrove.models.weights import SharedWeights, replace_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from kvgrove.models.image_support import ImageSupport
     from kvgrove.models.probe import ModelProbe
 
 PAGED = "kvgrove"
@@ -162,6 +165,7 @@ class TransformersModel:
         self.name: str = module.name_or_path or type(module).__name__
         self.model_id = model_id
         self.digest = digest
+        self.stock = digest.module
         self.weights_version = 0
         """It grows whenever the weights change."""
 
@@ -180,6 +184,11 @@ class TransformersModel:
         self.context_limit_reason = limit.reason if limit else "the model sets no limit"
         """What `max_context` is, as a phrase such as "the model's context length"."""
 
+        self.images: ImageSupport | None = None
+        self.image_inputs: ImageInputs | None = None
+        self.image_refusal: str | None = "it is a model of text alone"
+        """Why it takes no images, unless `add_image_support` has given it the two above."""
+
         self.fused = _fuse(module, owns_weights=shared is None)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
@@ -192,7 +201,10 @@ class TransformersModel:
         if self.fused and len(step.tokens) <= self.fused.max_tokens and fits_fused_layers():
             return self.fused(step)
         handler = _StepHandler(step, self.layers)
-        logits = forward_packed(self.module, handler, step.tokens, step.positions, step.logit_rows)
+        with self.image_inputs.of(step) if self.image_inputs else nullcontext():
+            logits = forward_packed(
+                self.module, handler, step.tokens, step.positions, step.logit_rows
+            )
         if handler.calls != len(self.layers):
             raise ModelError(f"the model ran {handler.calls} of its {len(self.layers)} layers")
         return logits
@@ -218,6 +230,8 @@ class TransformersModel:
     def _refresh(self) -> None:
         self.weights_version += 1
         self.digest.reset()
+        if self.images:
+            self.images.forget_features()
         for forward in self._packed:
             forward.refresh()
         if self.fused:
@@ -256,7 +270,10 @@ class _StepHandler:
         by_token = [x[0].transpose(0, 1) for x in tensors if x is not None]
         if has_indices:
             by_token.append(options["indices"][0])
-        return self._step.run_eagerly(attend, *by_token)
+        output = self._step.run_eagerly(attend, *by_token)
+        if self._step.images is not None:
+            attend_both_ways(self._step, layer, by_token[0], options, output)
+        return output
 
     def index(
         self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]

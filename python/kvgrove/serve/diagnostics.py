@@ -1,6 +1,8 @@
 """Why a prompt missed the cache, by comparison with the prompt of an earlier response."""
 
+import zlib
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import takewhile
@@ -9,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove.cache.inputs import Media
 from kvgrove.config import CacheConfig
 from kvgrove.params import Chat
 from kvgrove.serve.tenants import Tenant
@@ -60,7 +63,7 @@ class PromptRecord:
 
     @classmethod
     def of(
-        cls, chat: Chat, token_ids: NDArray[np.int32], block_size: int, model: object, replica: int
+        cls, chat: Chat, token_ids: NDArray[np.uint32], block_size: int, model: object, replica: int
     ) -> Self:
         system = list(takewhile(lambda message: message["role"] == "system", chat.messages))
         blocks = token_ids[: len(token_ids) // block_size * block_size].reshape(-1, block_size)
@@ -110,6 +113,16 @@ class PromptHistory:
         self._num_digests[tenant] += len(record.blocks)
         while len(records) > MAX_RECORDS or self._num_digests[tenant] > MAX_DIGESTS:
             self._num_digests[tenant] -= len(records.popitem(last=False)[1].blocks)
+
+
+def marked_tokens(
+    tokens: list[int] | NDArray[np.int32], media: Iterable[Media]
+) -> NDArray[np.uint32]:
+    """Return tokens with a hash in place of each span's first, for estimates of what is shared."""
+    marked = np.array(tokens, np.uint32)
+    for span in media:
+        marked[span.start] = zlib.crc32(span.digest) | 1 << 31
+    return marked
 
 
 def common_prefix_length(first: NDArray[Any], second: NDArray[Any]) -> int:
