@@ -1,4 +1,4 @@
-"""Each kind of adapter equals PEFT or is refused, on quantized layers, indexers and all experts.
+"""Each kind of adapter equals PEFT or is refused, on quantized layers, indexers, towers, experts.
 
 This takes minutes, so pytest collects it only by name: run `make test-models`.
 """
@@ -13,7 +13,9 @@ import transformers
 import kvgrove as kg
 from kvgrove.errors import UnsupportedAdapterError
 from tests.adapters.support import check, engine_for, peft, train_adapter
-from tests.images.tiny import tiny_image_model
+from tests.adapters.test_towers import check_chat
+from tests.images.tiny import FAMILIES as IMAGE_FAMILIES
+from tests.images.tiny import tiny_image_model, tiny_processor
 from tests.models import every_type, quantized
 from tests.models.every_indexer import OVERRIDES
 from tests.models.test_quantized import Oracle, ask, new_engine
@@ -100,6 +102,21 @@ async def test_indexers(family, tmp_path):
         prompt = [token % 250 for token in random_tokens(4 * TOP_K, seed=0)]
         refused = await check_or_refused(engine, stock, tmp_path, configs, prompt)
     assert refused.keys() <= {"norms"}  # A norm of pooled keys has no row for each token.
+
+
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+async def test_all_linear_layers_with_an_image(family, tmp_path):
+    stock, processor = tiny_image_model(family), tiny_processor(family)
+    linears = [path for path, part in stock.named_modules() if type(part) is torch.nn.Linear]
+    configs = {"plain": {}, "dora": {"use_dora": True}}
+    cache, oracles = kg.CacheConfig(max_tokens=2048), {None: stock}
+    async with kg.Engine.from_pretrained(stock, processor=processor, cache=cache) as engine:
+        for seed, (name, config) in enumerate(configs.items()):
+            oracles[name] = train_adapter(
+                stock, tmp_path / name, seed, target_modules=linears, **config
+            )
+            await engine.load_adapter(name, tmp_path / name)
+        await check_chat(engine, oracles, processor)
 
 
 def has_experts(model_type):

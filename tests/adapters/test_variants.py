@@ -259,3 +259,32 @@ async def test_what_cannot_be_applied_is_refused(family, config, reason, device,
     async with engine_for(stock) as engine:
         with pytest.raises(UnsupportedAdapterError, match=reason):
             await engine.load_adapter("a", tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+async def test_in_bfloat16_each_kind_is_as_near_to_peft_as_rounding_allows(
+    family, device, tmp_path
+):
+    stock = with_biases(tiny_model(family, initializer_range=0.1)).to(device)
+    configs = {"dora": {"use_dora": True, "target_modules": ["o_proj", "v_proj", "kv_b_proj"]}}
+    configs["saved"] = {"target_modules": ["o_proj"], "modules_to_save": ["norm", *ENDS]}
+    configs["tokens"] = KINDS["tokens"] | {"target_modules": ["o_proj"]}
+    if family == "deepseek_v3":
+        configs["experts"] = {"target_modules": [], **EXPERTS}
+    prompt, cache = random_tokens(40, 0), kg.CacheConfig(max_tokens=512)
+
+    def error(logprobs, oracle):
+        logits = oracle(torch.tensor([prompt], device=device)).logits[0]
+        expected = logits.log_softmax(-1)[range(39), prompt[1:]].cpu()
+        return (torch.tensor(logprobs[1:]) - expected).abs().median()
+
+    async with kg.Engine.from_pretrained(stock, dtype=torch.bfloat16, cache=cache) as engine:
+        oracles = await load_trained(engine, stock, tmp_path, configs)
+        decoding = greedy(1, prompt_logprobs=0)
+        results = await asyncio.gather(
+            *(engine.generate(prompt, decoding, adapter=n) for n in configs)
+        )
+    for name, result in zip(configs, results, strict=True):
+        assert (
+            error(result.prompt_logprobs, oracles[name]) < error(result.prompt_logprobs, stock) / 4
+        )
