@@ -142,7 +142,9 @@ class PeftCacheManager(BaseResourceManager):
 
     async def attach(self, request: Request, name: str, wait: bool) -> None:
         """Bind a new request to the weights that a name stands for now, until `end_request`."""
-        request.adapter = self._submitted[request] = await self._host.pin(name, wait)
+        request.adapter = self._submitted[request] = key = await self._host.pin(name, wait)
+        if request.images is not None and (reason := self._host.weights[key].image_refusal):
+            raise InvalidArgumentError(f"the adapter {name!r} takes no images: {reason}")
 
     async def _read(self, folder: Path, saved_names: frozenset[str] | None) -> Weights:
         layers = await join(self._run(self._worker.find_layers))

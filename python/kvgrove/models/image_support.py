@@ -56,10 +56,19 @@ class ImageSupport:
                 check_images(model, self.encoder, self.processor)
             self.is_checked = True
 
-    def features(self, image: PromptImage, salt: Salt) -> torch.Tensor:
-        """Return an image's features. They are kept on the host, for a hit that ends inside it."""
-        if (features := self._features.get(key := (salt, image.media.digest))) is None:
-            features = self.encoder.encode(self.processor.tower_inputs(image, salt))
+    def features(
+        self, image: PromptImage, salt: Salt, adapted: tuple[str, Any] | None = None
+    ) -> torch.Tensor:
+        """Return an image's features. They are kept on the host, for a hit that ends inside it.
+
+        `adapted` has the digest of an adapter's tower weights, and the model with those weights.
+        """
+        encoder, adapter = self.encoder, None
+        if adapted is not None:
+            encoder = copy.copy(encoder)
+            adapter, encoder.module = adapted
+        if (features := self._features.get(key := (salt, adapter, image.media.digest))) is None:
+            features = encoder.encode(self.processor.tower_inputs(image, salt))
             if features.isfinite().all():
                 self._features.put(key, features, features.nbytes)
         return features

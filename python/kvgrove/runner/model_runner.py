@@ -43,9 +43,9 @@ class ModelRunner:
         self._connector = connector
         self._sampler = sampler
         images = model.images if isinstance(model, TransformersModel) else None
-        self._encoder = EncoderRunner(images) if images else None
-        self._has_failed = False
         self.lora = LoRAWorker(model, pool.device)
+        self._encoder = EncoderRunner(images, self.lora) if images else None
+        self._has_failed = False
 
     def execute(self, batch: ForwardBatch) -> StepOutcome:
         """Run a step. This and its outcome raise only if the engine cannot go on.
