@@ -39,6 +39,8 @@ class NewRequest(NamedTuple):
     """Each sample's tokens so far."""
 
     images: PromptImages | None = None
+    adapter: str | None = None
+    """The key of its adapter, which may have weights for the tower."""
 
 
 class ScheduledSequence(NamedTuple):

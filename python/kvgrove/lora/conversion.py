@@ -10,12 +10,14 @@ import torch
 from kvgrove.errors import AdapterLoadError, UnsupportedAdapterError
 from kvgrove.lora import expert_formats
 from kvgrove.lora.config import PeftConfig
+from kvgrove.lora.dora import has_readable_weight
 from kvgrove.lora.experts import expert_parameters
 from kvgrove.lora.factors import checked, compact, compact_factors, read_factors
 from kvgrove.lora.names import ModuleTensors
-from kvgrove.lora.targets import Targets, is_quantized
+from kvgrove.lora.targets import Targets, is_router
 from kvgrove.lora.weights import Weights
 from kvgrove.models.lora import Factors, Override, TokenRows
+from kvgrove.models.quantized_layers import is_quantized
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 
@@ -33,20 +35,37 @@ class Converter:
         self._base: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._added: defaultdict[str, dict[str, Factors]] = defaultdict(dict)
         self._tokens: dict[str, TokenRows] = {}
-        self._unapplied: list[str] = []
         self._names: dict[str, str] = {}
         """By path."""
 
     def convert(self, modules: Mapping[str, ModuleTensors]) -> Weights:
         if not modules:
             raise AdapterLoadError("it has no tensors")
+        in_towers = {name: own for name, own in modules.items() if self._is_towers(name, own)}
+        self._add_all({name: own for name, own in modules.items() if name not in in_towers})
+        self._tie()
+        self._require_complete()
+        overrides = self._overrides()
+        return Weights.of(self._modules, self._magnitudes, overrides, *self._towers(in_towers))
+
+    def _towers(self, modules: Mapping[str, ModuleTensors]) -> tuple[Weights | None, str | None]:
+        """Return the towers' weights, or why they cannot be applied. Text needs none of them."""
+        towers = Converter(self._config, self._targets.of_towers(), self._saved_names)
+        try:
+            towers._add_all({name: own for name, own in modules.items() if not _is_inert(own)})
+            overrides = towers._overrides()
+        except UnsupportedAdapterError as error:
+            return None, str(error)
+        if others := [path for path, own in overrides.items() if own.factors or own.tokens]:
+            return None, f"{others[0]} takes only saved weights"
+        if not (towers._modules or overrides):
+            return None, None
+        return Weights.of(towers._modules, towers._magnitudes, overrides), None
+
+    def _add_all(self, modules: Mapping[str, ModuleTensors]) -> None:
         separate: defaultdict[str, expert_formats.Separate] = defaultdict(dict)
         for name, tensors in modules.items():
-            path = self._targets.paths.find(name)
-            if self._is_towers(name, path, tensors):
-                if not _changes_nothing(tensors):
-                    self._unapplied.append(name)
-            elif path is not None:
+            if (path := self._targets.paths.find(name)) is not None:
                 self._add_module(name, path, tensors)
             elif found := self._find_expert(name, tensors):
                 separate[found[0]][found[1:]] = name, tensors.factors[0]
@@ -56,15 +75,10 @@ class Converter:
             self._require_experts(path)
             module = self._targets.parts[path]
             self._added[path] = expert_formats.join(module, parts, self._config)
-        self._tie()
-        self._require_complete()
-        overrides = self._overrides()
-        unapplied = next(iter(self._unapplied), None)
-        return Weights.of(self._modules, self._magnitudes, overrides, unapplied)
 
-    def _is_towers(self, name: str, path: str | None, tensors: ModuleTensors) -> bool:
+    def _is_towers(self, name: str, tensors: ModuleTensors) -> bool:
         is_like = self._targets.paths.is_like_a_towers
-        if path is None:  # The model was loaded without it.
+        if (path := self._targets.paths.find(name)) is None:  # It may not have been loaded.
             return is_like(name)
         # A wrapper may have weights of its own for images, such as LLaVA's `image_newline`.
         is_wrappers = tensors.weights and all(is_like(f"{path}.{key}") for key in tensors.weights)
@@ -130,14 +144,13 @@ class Converter:
         self, name: str, path: str, by_depth: Mapping[int, dict[str, torch.Tensor]]
     ) -> None:
         # A router was a linear layer in transformers 4, and now multiplies by its weight itself.
-        is_router = type(self._targets.parts[path]).__name__.endswith(("Router", "Gating"))
-        is_router &= not isinstance(self._targets.parts[path], torch.nn.Linear)
-        if path in self._targets.refused and not is_router:
+        was_linear = is_router(self._targets.parts[path])
+        if path in self._targets.refused and not was_linear:
             raise UnsupportedAdapterError(f"{name} takes no adapter: {self._targets.refused[path]}")
         self._require_targeted(name, path)
         if list(by_depth) != [0]:
             raise AdapterLoadError(f"its factors for {name} do not match its target_parameters")
-        (self._add_to_weight if is_router else self._add_to_target)(name, path, by_depth[0])
+        (self._add_to_weight if was_linear else self._add_to_target)(name, path, by_depth[0])
 
     def _add_to_target(self, name: str, path: str, tensors: dict[str, torch.Tensor]) -> None:
         target = self._targets.usable[path]
@@ -164,8 +177,8 @@ class Converter:
             raise UnsupportedAdapterError(f"it has {label}, but not use_dora")
         if path not in self._modules:
             raise UnsupportedAdapterError(f"{name} takes no DoRA, or its factors are missing")
-        if is_quantized((target := self._targets.usable[path]).module):
-            raise UnsupportedAdapterError(f"{name} takes no DoRA: it is quantized")
+        if not has_readable_weight((target := self._targets.usable[path]).module):
+            raise UnsupportedAdapterError(f"{name} takes no DoRA in its quantized format")
         magnitude = checked(label, magnitude, target.outputs)
         self._magnitudes[path] = compact(label, magnitude, torch.float32)
 
@@ -304,7 +317,7 @@ def _require(has_weights: bool, field: str, name: str) -> None:
         raise UnsupportedAdapterError(f"it has no weights for {name}, which is in its {field}")
 
 
-def _changes_nothing(tensors: ModuleTensors) -> bool:
+def _is_inert(tensors: ModuleTensors) -> bool:
     """Return whether a module has only factors that are zero, as when training never ran it."""
     if tensors.extras or tensors.weights or tensors.base:
         return False

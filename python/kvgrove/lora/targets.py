@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from kvgrove.models.identity import is_plain
-
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -18,11 +16,10 @@ _TOWER = re.compile(
 """The names that image-text models give to their towers and projectors."""
 
 
-def is_quantized(part: torch.nn.Module) -> bool:
-    """Return whether a module computes with other values than those of its parameters."""
-    return hasattr(part, "quantization_scheme") or not all(
-        is_plain(weight) and weight.is_floating_point() and weight.itemsize > 1
-        for weight in part.parameters(recurse=False)
+def is_router(part: torch.nn.Module) -> bool:
+    """Return whether a module chooses experts by a weight of its own, without a linear layer."""
+    return type(part).__name__.endswith(("Router", "Gating")) and not isinstance(
+        part, torch.nn.Linear
     )
 
 
@@ -101,5 +98,16 @@ class Targets(NamedTuple):
     towers: Set[str]
     """The modules that only images and sound go through."""
 
+    tower_linears: Mapping[str, Target]
+
     tied: Mapping[str, Set[str]]
     """For a module, all that have the same `weight`, if there are several."""
+
+    def of_towers(self) -> "Targets":
+        """Return what the towers offer. All their rows have one adapter, so any can be replaced."""
+        refused = {
+            path: f"it is a {type(part).__name__}"
+            for path, part in self.parts.items()
+            if path not in self.tower_linears
+        }
+        return self._replace(usable=self.tower_linears, refused=refused, fixed={}, experts=set())

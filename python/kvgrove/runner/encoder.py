@@ -8,6 +8,7 @@ import torch
 from kvgrove.batch import NewRequest, ScheduledSequence
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.images import PromptImage
+from kvgrove.lora.layers import LoRAWorker
 from kvgrove.models.image_support import ImageSupport
 from kvgrove.models.vision import SequenceImages, add_images
 
@@ -15,8 +16,9 @@ from kvgrove.models.vision import SequenceImages, add_images
 class EncoderRunner:
     """The tower runs for an image only when a step computes some of its tokens."""
 
-    def __init__(self, support: ImageSupport) -> None:
+    def __init__(self, support: ImageSupport, lora: LoRAWorker) -> None:
         self._support = support
+        self._lora = lora
         self.requests: dict[int, NewRequest] = {}
         """Those that have images."""
 
@@ -46,6 +48,7 @@ class EncoderRunner:
     def _features(self, request: NewRequest, image: PromptImage) -> torch.Tensor:
         current = self._current.get(request.request_id)
         if current is None or current[0] is not image:
-            features = self._support.features(image, request.salt)
+            towers = self._lora.with_towers(request.adapter, self._support.encoder.module)
+            features = self._support.features(image, request.salt, towers)
             current = self._current[request.request_id] = image, features
         return current[1]

@@ -224,6 +224,7 @@ class BatchBuilder:
                 continues_text=request.continues_text,
                 grammar=request.grammar,
                 images=request.images,
+                adapter=request.adapter,
                 answers=tuple(tuple(output.token_ids) for output in request.outputs),
             )
             for request in requests
