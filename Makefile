@@ -33,7 +33,7 @@ test-python: build
 # Every causal language model type of transformers: passed is equal to stock, and xfailed is refused.
 test-models: build
 	$(BIN)/pytest -rsx tests/models/every_type.py tests/models/every_family.py tests/models/every_format.py \
-		tests/models/every_indexer.py tests/images/pretrained.py tests/adapters/every_kind.py
+		tests/models/every_indexer.py tests/models/every_footprint.py tests/images/pretrained.py tests/adapters/every_kind.py
 
 # lm-eval and guidellm against a real server, with a downloaded model.
 test-harnesses: build $(HARNESSES)/installed

@@ -41,6 +41,7 @@ def test_the_kernel_suites_pass(pytestconfig, tmp_path):
         "tests/cuda/test_backend.py",
         "tests/cuda/test_fused_layers.py",
         "tests/cuda/test_graphs.py",
+        "tests/cuda/test_quantized.py",
         "tests/cuda/test_sampler.py",
         "tests/cuda/test_sparse.py",
         "tests/cuda/emulator/host_cases.py",

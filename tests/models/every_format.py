@@ -2,7 +2,13 @@
 
 import pytest
 
-from tests.models import quantized
+from tests.models import quantized, test_quantized
+from tests.models.test_architectures import (  # noqa: F401
+    Case,
+    test_chunked_and_then_from_disk,
+    test_from_the_host,
+    test_preempted,
+)
 from tests.models.test_quantized import assert_equals_stock
 
 # Its groups of 128 must divide each layer's inputs.
@@ -40,3 +46,16 @@ async def test_a_format_equals_stock(name, family, tmp_path):
     # This one scales each token's largest value to 127.5, where every last bit tips it.
     exact = 1 if name == "ao-int8-dynamic" else 3
     await assert_equals_stock(folder, reference, tmp_path / "store", exact)
+
+
+@pytest.fixture(scope="module", params=["ct-w4a16", "ao-int8", "ao-fp8"])
+def case(request, tmp_path_factory):
+    """These round no activations, so even long beam searches equal stock token for token."""
+    folder = quantized.save(request.param, tmp_path_factory.mktemp("model"))
+    return Case.of(quantized.stock(folder))._replace(folder=folder)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["ao-fp8", "ct-w8a16", "bnb-int8"])
+async def test_a_quantized_tower(family, name, tmp_path):
+    await test_quantized.test_a_quantized_tower_sees_what_stock_sees(family, name, tmp_path)

@@ -11,13 +11,15 @@ from tests.tiny import tiny_model
 
 # The kernels and the groups of several formats need multiples of 128.
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 2}
+INT8_ROWS = {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel"}}
 FP8_KV = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 
 
 def stock(folder, dtype=torch.float32, **options):
     """Return transformers' own load of a checkpoint."""
     options = {"device_map": "cpu"} | options
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name).from_pretrained(folder, dtype=dtype, **options)
 
 
 def logprobs_by_token(model, tokens):
@@ -103,6 +105,7 @@ def save_fp8(folder, model, extra=()):
         scale = tensors[name].float().abs().max().view(1, 1) / 448
         tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"] = scale
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     save_file(tensors | dict(extra), folder / "model.safetensors")
     edit_config(folder, quant_method="fp8", weight_block_size=[128, 128])
@@ -118,6 +121,7 @@ FORMATS = {
     "fp8": save_fp8,
     "ct-w4a16": partial(save_compressed, scheme="W4A16"),
     "ct-w4a16-asymmetric": partial(save_compressed, scheme="W4A16_ASYM"),
+    "ct-w8a16": partial(save_compressed, scheme={"group": INT8_ROWS}),
     "ct-w8a8": partial(save_compressed, scheme="W8A8"),
     "ct-fp8-static": partial(save_compressed, scheme="FP8"),
     "ct-fp8-dynamic": partial(save_compressed, scheme="FP8_DYNAMIC"),

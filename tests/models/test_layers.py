@@ -44,7 +44,7 @@ def test_a_config_gives_the_layers_of_the_loaded_model(
     assert model.layers == expected_layers(family, getattr(torch, dtype))
     assert model.max_context >= CONTEXT
     footprint = read_footprint(str(tmp_path), dtype)
-    assert footprint == (token_bytes, dtype, model.layers, model.max_context)
+    assert footprint == (token_bytes, dtype, model.layers, model.max_context, ())
 
 
 def test_deepseek_v3_at_its_published_size(tmp_path):

@@ -17,6 +17,7 @@ from transformers.integrations import finegrained_fp8
 import kvgrove as kg
 from kvgrove.models import quantization
 from kvgrove.models.loader import load
+from tests.images.tiny import picture, stock_answers, tiny_image_model, tiny_processor, user
 from tests.models import quantized
 from tests.models.quantized import FP8_KV, SIZES, logprobs_by_token, stock
 from tests.support import greedy, random_tokens
@@ -190,15 +191,13 @@ async def test_only_weights_that_are_not_quantized_can_be_updated(name, checkpoi
         Oracle(model).check(await ask(engine))
 
 
-@pytest.mark.parametrize("name", ["ct-fp8-dynamic", "ao-int8"])
+@pytest.mark.parametrize("name", ["ct-fp8-dynamic", "ao-int8", "bnb-nf4", "bnb-int8"])
 async def test_an_adapter_on_quantized_layers_equals_peft(name, checkpoint, tmp_path):
     import peft
 
     config = peft.LoraConfig(r=4, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
-    model = stock(checkpoint(name))
-    base = Oracle(model)
+    model, base = stock(checkpoint(name)), Oracle(stock(checkpoint(name)))
     async with new_engine(checkpoint(name)) as engine:
-        base.check(before := await ask(engine))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             wrapped = peft.get_peft_model(model, config).eval()
@@ -206,9 +205,30 @@ async def test_an_adapter_on_quantized_layers_equals_peft(name, checkpoint, tmp_
         await engine.load_adapter("tuned", tmp_path)
         tuned, plain = await asyncio.gather(ask(engine, adapter="tuned"), ask(engine))
     Oracle(wrapped).check(tuned)
-    assert base.errors(before).median() < 1e-3
-    logprobs = [torch.tensor([one for _, one in texts(results)]) for results in (plain, before)]
-    assert (logprobs[0] - logprobs[1]).abs().median() < 1e-3
+    base.check(plain)
+    Oracle(wrapped).check(await answers(new_engine(wrapped.get_base_model())))
+
+
+@pytest.mark.parametrize("language_model_only", [False, True])
+async def test_an_image_text_checkpoint_in_bfloat16(language_model_only, tmp_path):
+    model = tiny_image_model("mistral3").to(torch.bfloat16)
+    quantized.save_torchao(tmp_path, model, "Int8WeightOnlyConfig")
+    engine = new_engine(tmp_path, dtype=None, language_model_only=language_model_only)
+    errors = Oracle(stock(tmp_path, torch.bfloat16)).errors(await answers(engine))
+    assert errors.median() < 0.1
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3_5", "ao-int8"), ("qwen3_vl", "ct-w8a16")])
+async def test_a_quantized_tower_sees_what_stock_sees(family, name, tmp_path):
+    quantized.FORMATS[name](tmp_path, tiny_image_model(family))
+    (processor := tiny_processor(family)).save_pretrained(tmp_path)
+    chat = [user(picture(4, 64, 24), "What is on it?")]
+    (reference := stock(tmp_path))(torch.tensor([[1]]))  # Only a whole pass decompresses the tower.
+    expected = stock_answers(reference, processor, chat, 6)[0]
+    for is_stored in False, True:
+        async with new_engine(tmp_path, tmp_path / "store") as engine:
+            result = await engine.generate(chat, greedy(6))
+        assert (result.outputs[0].token_ids, result.cached_tokens > 0) == (expected, is_stored)
 
 
 async def test_transformers_fp8_layers_run_as_they_are(checkpoint, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The entry point. Each command declares its flags here cheaply, and imports its work when run."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments[:1] == ["serve"]:
         arguments = vllm_flags.normalize(arguments)
     args = new_parser().parse_args(arguments)
+    # transformers imports torchao wherever it is installed, and that logs deprecations here.
+    logging.getLogger("torch.utils._pytree").disabled = True
     try:
         args.run(args)
     except KVGroveError as error:

@@ -54,6 +54,7 @@ class Plan:
     """The longest sequence that the memory holds, whatever the model's context is."""
 
     rows: Sequence[Row]
+    notes: Sequence[str]
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -67,6 +68,7 @@ class Plan:
             "Token": list(self._rates()) if self.groups else [],
             "State": [self._state()] if self.state_bytes else [],
             "Longest": [self._longest()],
+            "Note": list(self.notes),
         }
         lines = [
             f"{'' if index else label:<9}{text}"
@@ -192,6 +194,7 @@ def plan(args: argparse.Namespace) -> None:
         max_context=footprint.max_context,
         max_length=costs.longest(memory - _extra_state_bytes(costs)),
         rows=[_row(costs, length, memory) for length in _lengths(asked, footprint.max_context)],
+        notes=footprint.notes,
     )
     terminal.write(f"{result.as_json() if args.json else result.as_text()}\n")
 

@@ -162,6 +162,8 @@ def _footprint(model: str | None, dtype: str | None) -> "Footprint | None":
         return None
     footprint = load_footprint(model, dtype)
     note(f"A token of {model} takes {format_bytes(footprint.token_bytes)} in {footprint.dtype}.")
+    for sentence in footprint.notes:
+        note(sentence)
     return footprint
 
 

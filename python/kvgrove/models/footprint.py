@@ -1,15 +1,29 @@
-"""What a model keeps in the cache, found from its config alone."""
+"""What a model keeps in the cache, found from its config alone.
 
+A model that transformers knows is built on the meta device, where its weights have shapes and no
+bytes. It is then probed like one that was loaded, or if the engine would refuse it, run on
+transformers' own cache. For any other model, the config's usual fields are read.
+"""
+
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
+from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
 from kvgrove.kernels.backend import DTYPES
 from kvgrove.layers import Indexer, Layer, Recurrent, token_bytes
+from kvgrove.models.config_fields import context_from_fields, layers_from_fields, text_fields
 from kvgrove.models.hf import redirect
-from kvgrove.models.loader import checking, locate, read_config
-from kvgrove.models.probe import probe
+from kvgrove.models.image_text import auto_class
+from kvgrove.models.loader import checking, locate, reading
+from kvgrove.models.probe import probe, refuse_by_config
+from kvgrove.models.stock_cache import layers_of_stock_cache
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class Footprint(NamedTuple):
@@ -19,35 +33,128 @@ class Footprint(NamedTuple):
     dtype: str
     layers: tuple[Layer, ...]
     max_context: int | None
+    notes: tuple[str, ...]
+    """Sentences that say what the sizes assume or leave out."""
+
+
+class _Found(NamedTuple):
+    layers: tuple[Layer, ...]
+    max_context: int | None
+    notes: tuple[str, ...] = ()
 
 
 def read_footprint(source: str, dtype: str | None = None) -> Footprint:
     """Return what a model keeps in the cache, from the config of a name or a folder alone.
 
-    The model is built on the meta device, where its weights have shapes and no bytes, and is then
-    probed like one that was loaded. `dtype` defaults to the model's own, or else to bfloat16.
+    `dtype` defaults to the model's own, or else to bfloat16.
     """
-    from transformers import AutoModelForCausalLM
-
     name = locate(source)
-    config = read_config(name)
-    own = config.dtype if config.dtype in DTYPES else torch.bfloat16
-    dtype = dtype or str(own).removeprefix("torch.")
+    fields, config = _read_config(name)
+    text = text_fields(fields)
+    named = (str(part.get(key)) for part in (fields, text) for key in ("dtype", "torch_dtype"))
+    own = next((each for each in named if f"torch.{each}" in map(str, DTYPES)), "bfloat16")
+    dtype = dtype or own
+    try:
+        found = _find_layers(name, fields, config)
+    except UnsupportedModelError as error:
+        reason = _reason(name, error)
+        raise UnsupportedModelError(f"cannot size the cache of {name}: {reason}") from error
 
-    with checking(name):
-        with torch.device("meta"):
-            # Experts run on the meta device only in bfloat16.
-            module = AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16, attn_implementation="eager", trust_remote_code=False
-            )
-        redirect(module)
-        with _MetaConditionsAreFalse():
-            found = probe(module.eval())
+    notes = found.notes
+    if config and config.model_type != fields.get("model_type") and text is not fields:
+        notes += ("These are the sizes of its text model. transformers does not know the whole.",)
+    if text.get("cross_attention_layers") or text.get("cross_layer_interval"):
+        notes += ("The keys and values of images, in its cross-attention layers, are not counted.",)
     wanted: torch.dtype = getattr(torch, dtype)
     layers = tuple(_in_dtype(layer, wanted) for layer in found.layers)
     size = sum(token_bytes(x, wanted.itemsize) for x in layers if not isinstance(x, Recurrent))
-    max_context = found.limit.positions if found.limit else None
-    return Footprint(size, dtype, layers, max_context)
+    return Footprint(size, dtype, layers, found.max_context, notes)
+
+
+def _read_config(name: str) -> "tuple[dict[str, Any], PreTrainedConfig | None]":
+    """Return a config's fields, and the config itself if transformers knows its types."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    is_folder = Path(name).is_dir()
+    with reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
+        if is_folder and not Path(name, "config.json").is_file():
+            raise FileNotFoundError("the folder has no config.json")
+        fields = PreTrainedConfig.get_config_dict(name)[0]
+        if not fields:
+            raise FileNotFoundError("it has no config.json, or an empty one")
+        text = text_fields(fields)
+        for part in fields, text:  # How the weights are stored has no bearing on the cache.
+            part.pop("quantization_config", None)
+        if fields.get("model_type") in CONFIG_MAPPING:
+            if text.get("model_type", fields["model_type"]) in CONFIG_MAPPING:
+                return fields, CONFIG_MAPPING[fields["model_type"]].from_dict(deepcopy(fields))
+        elif text.get("model_type") in CONFIG_MAPPING:  # A known text model in a new wrapper.
+            return fields, CONFIG_MAPPING[text["model_type"]].from_dict(deepcopy(text))
+    return fields, None
+
+
+def _find_layers(name: str, fields: dict[str, Any], config: "PreTrainedConfig | None") -> _Found:
+    if fields.get("is_encoder_decoder") or (config and config.is_encoder_decoder):
+        raise UnsupportedModelError("it is an encoder-decoder model")
+    if config is None:
+        kind = text_fields(fields).get("model_type")
+        return _from_fields(fields, f"transformers does not know the type {kind!r}")
+
+    try:
+        with checking(name), _MetaConditionsAreFalse():
+            refuse_by_config(config)
+            redirect(module := _build(config))
+            probed = probe(module)
+        return _Found(probed.layers, probed.limit.positions if probed.limit else None)
+    except UnsupportedModelError as error:
+        # A pass that has failed on the meta device might work with real weights.
+        verdict = "may not run" if error.__cause__ else "does not run"
+        note = f"The engine {verdict} it: {_reason(name, error)}."
+
+    text = config.get_text_config(decoder=True)
+    context = getattr(text, "max_position_embeddings", None) or 0
+    # The text model alone needs no tower, but some types have no class of their own for it.
+    for candidate in [text] if text is config else [text, config]:
+        try:
+            with checking(name), _MetaConditionsAreFalse():
+                layers = layers_of_stock_cache(_build(candidate))
+            notes = note, "The sizes are those of transformers' own cache."
+            return _Found(layers, context if context > 0 else None, notes)
+        except UnsupportedModelError as error:
+            if error.__cause__ is None:
+                raise
+            failure = _reason(name, error)
+    if auto_class(config) is None or not getattr(text, "is_decoder", True):
+        raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
+    return _from_fields(fields, failure)
+
+
+def _from_fields(fields: dict[str, Any], why: str) -> _Found:
+    text = text_fields(fields)
+    note = f"The sizes assume the usual meaning of its config's fields, since {why}."
+    try:
+        return _Found(layers_from_fields(text), context_from_fields(text), (note,))
+    except (UnsupportedModelError, InvalidArgumentError) as error:
+        raise UnsupportedModelError(f"{why}, and {error}") from None
+
+
+def _reason(name: str, error: UnsupportedModelError) -> str:
+    return str(error).removeprefix(f"cannot run {name}: ")
+
+
+def _build(config: "PreTrainedConfig") -> "PreTrainedModel":
+    from transformers import AutoModel
+
+    # A text model that only comes inside a wrapper has no class with a head.
+    with torch.device("meta"):
+        # Experts run on the meta device only in bfloat16.
+        module = (auto_class(config) or AutoModel).from_config(
+            deepcopy(config),
+            dtype=torch.bfloat16,
+            attn_implementation="eager",
+            trust_remote_code=False,
+        )
+    return cast("PreTrainedModel", module.eval())
 
 
 def _in_dtype(layer: Layer, dtype: torch.dtype) -> Layer:

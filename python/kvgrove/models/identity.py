@@ -30,7 +30,6 @@ import torch
 
 from kvgrove.models import quantized_layers
 from kvgrove.models.hooks import HOOK_TABLES, HookState, forward_hooks, is_library
-from kvgrove.models.quantized_layers import inner_tensors, is_quantized_weight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -117,9 +116,7 @@ def checkpoint_id(module: "PreTrainedModel") -> str:
     weights: dict[str, torch.Tensor] = dict(module.named_parameters())  # Tied ones are read once.
     saved = module.state_dict().keys()
     weights |= {name: buffer for name, buffer in module.named_buffers() if name in saved}
-    weights = {name: weight for name, weight in weights.items() if not is_quantized_weight(weight)}
-    # LLM.int8's `CB` is its weight's data again.
-    weights |= {name: part for name, part in inner_tensors(module).items() if name[-3:] != ".CB"}
+    weights = quantized_layers.in_plain_tensors(weights, module)
     digest = json_digest([_describe_config(module.config), tensor_digests(weights)])
     return f"{module.config.model_type}-{digest}"
 

@@ -27,7 +27,7 @@ from kvgrove.errors import (
 from kvgrove.kernels.backend import DTYPES
 from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
-from kvgrove.models.image_text import auto_class, remove_towers
+from kvgrove.models.image_text import auto_class, remove_towers, takes_images
 from kvgrove.models.kv_scales import Scales, by_cache_layer, module_kv_scales, read_kv_scales
 from kvgrove.models.probe import probe, refuse_by_config
 from kvgrove.models.quantization import (
@@ -208,6 +208,10 @@ def read_module(
     """
     with checking(name):
         method = prepare_config(config)
+    if method in LIBRARY_METHODS and takes_images(config):
+        from transformers import AutoModelForImageTextToText
+
+        auto = AutoModelForImageTextToText  # Its settings name layers by their paths in the whole.
     # transformers takes a damaged file for a missing one, and so loses the EOS tokens in it.
     with reading(f"the generation_config.json of {name}"):
         if file := find_file(name, revision, "generation_config.json"):

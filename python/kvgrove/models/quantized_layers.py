@@ -8,7 +8,7 @@ So this module says what such a layer holds, copies it, and brings the copy to i
 import copy
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -79,6 +79,15 @@ def inner_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
         for name, value in _state(part)
         if isinstance(value, torch.Tensor)
     }
+
+
+def in_plain_tensors(
+    named: Mapping[str, torch.Tensor], module: torch.nn.Module
+) -> dict[str, torch.Tensor]:
+    """Replace the quantized weights among a module's tensors with their parts."""
+    plain = {name: tensor for name, tensor in named.items() if not is_quantized_weight(tensor)}
+    # LLM.int8's `CB` is its weight's data again.
+    return plain | {name: x for name, x in inner_tensors(module).items() if name[-3:] != ".CB"}
 
 
 def settings(part: torch.nn.Module) -> dict[str, object]:

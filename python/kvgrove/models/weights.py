@@ -340,8 +340,7 @@ def _check_shape(what: str, tensor: torch.Tensor, weight: torch.Tensor) -> None:
 
 
 def _plain_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    named = module.named_parameters()
-    return {name: w for name, w in named if not is_quantized_weight(w)} | inner_tensors(module)
+    return quantized_layers.in_plain_tensors(dict(module.named_parameters()), module)
 
 
 def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
