@@ -25,7 +25,6 @@ async def test_smolvlm_gives_stocks_answers_and_hits_past_the_picture():
     async with kg.Engine.from_pretrained(NAME, dtype="float32", cache=cache) as engine:
         first, second = [await engine.generate(chat, decoding) for chat in chats]
         [span] = await engine.media(chats[0])
-    print(first.outputs[0].text, second.outputs[0].text, span.end, second.cached_tokens)
     assert "red" in first.outputs[0].text.lower()
     assert second.cached_tokens >= span.end > 1000
 
