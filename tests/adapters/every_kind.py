@@ -12,7 +12,7 @@ import transformers
 
 import kvgrove as kg
 from kvgrove.errors import UnsupportedAdapterError
-from tests.adapters.support import check, engine_for, peft, train_adapter
+from tests.adapters.support import check, engine_for, peft, train_adapter, trained_model
 from tests.adapters.test_towers import check_chat
 from tests.images.tiny import FAMILIES as IMAGE_FAMILIES
 from tests.images.tiny import tiny_image_model, tiny_processor
@@ -112,7 +112,8 @@ async def test_all_linear_layers_with_an_image(family, tmp_path):
     cache, oracles = kg.CacheConfig(max_tokens=2048), {None: stock}
     async with kg.Engine.from_pretrained(stock, processor=processor, cache=cache) as engine:
         for seed, (name, config) in enumerate(configs.items()):
-            oracles[name] = train_adapter(
+            # PEFT's own load loses the factors of Mistral Large 4's shared experts.
+            oracles[name] = trained_model(
                 stock, tmp_path / name, seed, target_modules=linears, **config
             )
             await engine.load_adapter(name, tmp_path / name)

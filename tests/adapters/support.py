@@ -29,22 +29,25 @@ def make_adapter(stock, folder, seed=0, **config):
     return model.eval().base_model.model
 
 
-def train_adapter(stock, folder, seed=0, *, base=None, save_embedding_layers=None, **config):
-    """Save an adapter whose every trainable weight has moved, and return PEFT's load of it.
+def train_adapter(stock, folder, seed=0, *, base=None, **config):
+    """Save an adapter that is trained on `base` or `stock`, and return PEFT's load onto `stock`."""
+    trained_model(base or stock, folder, seed, **config)
+    return peft_oracle(stock, folder)
 
-    It is trained on `base`, if that is given, and loaded onto a copy of `stock`.
-    """
+
+def trained_model(stock, folder, seed=0, *, save_embedding_layers=None, **config):
+    """Save an adapter whose every trainable weight has moved, and return the model that has it."""
     settings = {"r": 4, "target_modules": ["q_proj", "v_proj"]} | copy.deepcopy(config)
     if save_embedding_layers is None:
         save_embedding_layers = _has_embeddings(config)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
-        model = peft.get_peft_model(copy.deepcopy(base or stock), peft.LoraConfig(**settings))
+        model = peft.get_peft_model(copy.deepcopy(stock), peft.LoraConfig(**settings))
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.data += 0.1 * torch.randn(weight.shape).to(weight)
         model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
-    return peft_oracle(stock, folder)
+    return model.eval().base_model.model
 
 
 def peft_oracle(stock, folder):

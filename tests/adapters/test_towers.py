@@ -78,6 +78,10 @@ async def test_a_change_that_the_tower_cannot_take_refuses_only_images(tmp_path)
         await engine.unload_adapter("a")
         assert engine.adapters.used_host_bytes == 0
 
+        train_adapter(stock, tmp_path, target_modules=["patch_embedding"])
+        with pytest.raises(kg.UnsupportedAdapterError, match="patch_embedding"):
+            await engine.load_adapter("a", tmp_path)
+
         # Training on text leaves the tower's factors at zero, and those take no memory.
         make_adapter(
             stock,

@@ -46,7 +46,10 @@ class Converter:
         self._tie()
         self._require_complete()
         overrides = self._overrides()
-        return Weights.of(self._modules, self._magnitudes, overrides, *self._towers(in_towers))
+        towers, image_refusal = self._towers(in_towers)
+        if image_refusal and not (self._modules or overrides):  # It would change nothing at all.
+            raise UnsupportedAdapterError(image_refusal)
+        return Weights.of(self._modules, self._magnitudes, overrides, towers, image_refusal)
 
     def _towers(self, modules: Mapping[str, ModuleTensors]) -> tuple[Weights | None, str | None]:
         """Return the towers' weights, or why they cannot be applied. Text needs none of them."""

@@ -43,7 +43,7 @@ def gives_same_output(module: Any, args: Sequence[Any], expected: object) -> boo
     try:
         with torch.inference_mode():
             output = _forward(module, (), *args)
-    except (AttributeError, TypeError, RuntimeError):  # It has another design.
+    except Exception:  # Each other design fails in its own way, and other modules still work.
         return False
     if not isinstance(expected, torch.Tensor) or output.shape != expected.shape:
         return False
