@@ -27,8 +27,9 @@ from kvgrove.layers import (
     token_elements,
     window_of,
 )
-from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, StepCost, simulate
+from kvgrove.replay.closed_loop import LAYERS, TOKEN_BYTES, Figures, Run, simulate
 from kvgrove.replay.conversations import Conversation, SamplingCaller
+from kvgrove.replay.simulated_engine import StepCost
 from kvgrove.sizing import Costs, group_layers
 
 MAX_AGENTS = 10_000
@@ -78,6 +79,11 @@ class Curve:
     def max_agents(self, target: Target) -> int:
         """Return the most agents that meet the target, as do all smaller numbers that were run."""
         return max(takewhile(lambda n: target.is_met(self.points[n]), self.points), default=0)
+
+    def too_many(self, target: Target) -> int | None:
+        """Return the next number of agents that was run, which misses the target."""
+        most = self.max_agents(target)
+        return next((agents for agents in self.points if agents > most), None)
 
 
 class _TurnLoad(NamedTuple):
@@ -181,6 +187,8 @@ class Experiment:
             )
         # Overlap delays a new request by a step, and a scaled run's step is many real ones.
         overlap = self.scheduler.overlap if self.scale == 1 else False
+        first_prompts = (conversation.turns[0].prompt_tokens for conversation in self.conversations)
+        first_prompt_s = statistics.fmean(first_prompts) * self.cost.computed_token_s
         return Run(
             callers=[SamplingCaller(self.conversations, self.scale)] * agents,
             cache=CacheConfig(
@@ -195,7 +203,8 @@ class Experiment:
             ),
             layers=layers,
             seed=self.seed,
-            warm_up_s=self.duration_s / 5,
+            # Agents come in its first half, and all their first prompts must have been computed.
+            warm_up_s=max(self.duration_s / 5, 2 * agents * first_prompt_s),
             duration_s=self.duration_s,
         )
 
@@ -255,8 +264,7 @@ def choose_agents(experiment: Experiment, variants: Sequence[Variant]) -> list[i
 
 def next_agents(curve: Curve, target: Target) -> int | None:
     """Return the number to run next in the search for the most that meet the target, if any."""
-    most = curve.max_agents(target)
-    too_many = next((agents for agents in curve.points if agents > most), None)
+    most, too_many = curve.max_agents(target), curve.too_many(target)
     if too_many is None:
         return min(2 * most, MAX_AGENTS) if most < MAX_AGENTS else None
     return (most + too_many) // 2 if too_many > max(most + 1, most * _RESOLUTION) else None

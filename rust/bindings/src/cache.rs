@@ -2,7 +2,7 @@
 
 use kvgrove_core::{
     BlockId, Cache, Claim, Config, ConversationId, Eviction, LayerKind, Media, Prompt, Reason,
-    Retention, SequenceId, StepPart, TokenRange, Window,
+    Retention, SequenceId, StepPart, TokenRange, Unused, Window,
 };
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple, PyWeakrefReference};
@@ -67,6 +67,7 @@ impl CacheHandle {
     }
 
     #[pyo3(signature = (tokens, scope, max_reuse, claims, partial_reuse = true, is_counted = true, conversation = 0))]
+    #[expect(clippy::too_many_arguments, reason = "one for each field of `Prompt`")]
     fn open(
         &self,
         tokens: &Bound<'_, PyAny>,
@@ -79,6 +80,19 @@ impl CacheHandle {
     ) -> PyResult<SequenceHandle> {
         let mut prompt = self.prompt(tokens, scope, max_reuse, claims)?;
         (prompt.partial_reuse, prompt.is_counted) = (partial_reuse, is_counted);
+        prompt.conversation = ConversationId::new(conversation);
+        SequenceHandle::new(tokens.py(), &self.0, |cache| cache.open(prompt))
+    }
+
+    fn open_for_prefetch(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        scope: Scope,
+        max_reuse: Option<usize>,
+        conversation: u64,
+    ) -> PyResult<SequenceHandle> {
+        let mut prompt = self.prompt(tokens, scope, max_reuse, None)?;
+        (prompt.is_prefetch, prompt.is_counted) = (true, false);
         prompt.conversation = ConversationId::new(conversation);
         SequenceHandle::new(tokens.py(), &self.0, |cache| cache.open(prompt))
     }
@@ -126,8 +140,9 @@ impl CacheHandle {
         blocks: usize,
         slots: usize,
         since: u64,
+        priority: u8,
     ) -> PyResult<bool> {
-        self.0.with(py, |cache| Ok(cache.has_unused(blocks, slots, since)))
+        self.0.with(py, |cache| Ok(cache.has_unused(blocks, slots, Unused { since, priority })))
     }
 
     fn end_conversation(&self, conversation: ConversationId) {
