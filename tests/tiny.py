@@ -6,6 +6,7 @@ import transformers
 VOCAB_SIZE = 256
 CONTEXT = 2048
 WINDOW = 24
+TOP_K = 16
 
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -74,6 +75,24 @@ FAMILIES = {
         "topk_group": 1,
     },
 }
+FAMILIES["llama4_text"] = _LLAMA_LIKE | {
+    "head_dim": 16,
+    "intermediate_size_mlp": 64,
+    "num_local_experts": 2,
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": WINDOW,
+    # The queries' scale then changes every few positions, and by much.
+    "floor_scale": 5,
+    "attn_scale": 0.5,
+}
+FAMILIES["gemma4_text"] = _ALTERNATING | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 16,
+}
 FAMILIES["qwen3_5_text"] = FAMILIES["qwen3_next"]
 FAMILIES["deepseek_v2"] = FAMILIES["deepseek_v3"]
 FAMILIES["kimi_linear"] = FAMILIES["deepseek_v3"] | {
@@ -93,11 +112,53 @@ FAMILIES["dots3_note_text"] = FAMILIES["deepseek_v3"] | {
     "first_k_dense_replace": 2,
     "per_layer_config": {},
 }
+# Index scores pass a ReLU, so with few heads they would tie at 0, where stock has no one answer.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": TOP_K}
+FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | _INDEXER
+FAMILIES["glm_moe_dsa"] = FAMILIES["deepseek_v32"] | {
+    "num_hidden_layers": 3,
+    "indexer_types": ["full", "shared", "full"],
+}
+FAMILIES["qwen4_text"] = FAMILIES["qwen3_next"] | {
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 32,
+    "indexer_head_dim": 16,
+    "indexer_budget": TOP_K,
+}
+FAMILIES["deepseek_v4"] = (
+    _EXPERTS
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 20},
+        "index_topk": TOP_K // 4,
+        "sliding_window": WINDOW // 2,
+        "head_dim": 32,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "n_routed_experts": 4,
+        "num_hash_layers": 0,
+    }
+)
+
+
+def tiny_settings(family):
+    """Return the entries of a tiny config. `family` is a transformers model type."""
+    return _COMMON | FAMILIES.get(family, _LLAMA_LIKE)
 
 
 def tiny_model(family, *, seed=0, **config_overrides):
     """Return a new float32 model in eval mode on the CPU. `family` is a transformers model type."""
-    settings = _COMMON | FAMILIES.get(family, _LLAMA_LIKE) | config_overrides
+    settings = tiny_settings(family) | config_overrides
     config = transformers.AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -107,11 +168,15 @@ def tiny_model(family, *, seed=0, **config_overrides):
             # The default, "sdpa", drops Gemma 2's softcap.
             attn_implementation="eager" if family == "gemma2" else None,
         )
+    return forget_slowly(model).eval()
+
+
+def forget_slowly(model):
+    """As initialized, a recurrent state forgets within a few tokens, which would hide its loss."""
     for name, weight in model.named_parameters():
-        # As initialized, a recurrent state forgets within a few tokens, which would hide its loss.
         if name.endswith("A_log"):
             weight.data.copy_(torch.linspace(-6, -1, weight.numel()).view_as(weight))
-    return model.eval()
+    return model
 
 
 def stock_greedy(model, prompt_ids, max_tokens):

@@ -7,6 +7,7 @@ kinds on demand. Fewer groups mean fewer block tables, and more mean less paddin
 These functions allocate nothing, and their time does not grow with a sequence's length.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,12 +20,13 @@ from kvgrove import checks
 from kvgrove.config import CacheConfig
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.layers import (
+    Indexer,
     Latent,
     Layer,
     Recurrent,
     checked_layers,
     state_bytes,
-    token_elements,
+    token_bytes,
     window_of,
 )
 
@@ -82,8 +84,9 @@ def adjust_window_sizes(
     they are. Otherwise windows are cut to the greatest length that fits, and to `max_tokens`.
 
     The result holds a sequence of `max_tokens`, or of any length without it. So full attention
-    counts as a window of that length, and is cut like one. Sinks, recurrent state and latents
-    without a window are not cut, and are paid for first. Such latents therefore need `max_tokens`.
+    counts as a window of that length, and is cut like one. Sinks, recurrent state, indexers and
+    latents without a window are not cut, and are paid for first. Latents and indexers without a
+    window therefore need `max_tokens`.
 
     With `tokens_per_block`, the result fits a cache of such blocks. Without, tokens are counted
     exactly, with no rounding to blocks and no padding.
@@ -92,9 +95,10 @@ def adjust_window_sizes(
     budget = checks.byte_size("max_bytes", max_bytes)
     if max_tokens is not None:
         length = checks.integer("max_tokens", max_tokens, 1, checks.MAX_TOKEN)
-    elif any(isinstance(layer, Latent) and not layer.window for layer in given):
+    elif uncut := [x for x in given if isinstance(x, Latent | Indexer) and not x.window]:
+        kind = "a latent layer" if isinstance(uncut[0], Latent) else "an indexer"
         raise InvalidArgumentError(
-            "a latent layer has no window to cut, so max_tokens must say how long sequences get"
+            f"{kind} has no window to cut, so max_tokens must say how long sequences get"
         )
     else:
         length = checks.MAX_TOKEN
@@ -143,6 +147,7 @@ class Group:
     layers: tuple[int, ...]
     window: int | None
     sink_tokens: int
+    chunked: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,12 +159,13 @@ class Grouping:
     """The numbers that a block has room for, for each token. A smaller group leaves some unused."""
 
 
-def group_layers(layers: Sequence[Layer]) -> Grouping:
+def group_layers(layers: Sequence[Layer], element_bytes: int) -> Grouping:
     """Return the fewest groups that pad no kind by over a 64th, or else those that pad least."""
-    kinds: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+    kinds: defaultdict[tuple[int, int, bool], dict[int, int]] = defaultdict(dict)
     for index, layer in enumerate(layers):
-        if not isinstance(layer, Recurrent):
-            kinds[layer.window or 0, layer.sink_tokens][index] = token_elements(layer)
+        if not isinstance(layer, Recurrent) and layer.kv_source is None:
+            kind = layer.window or 0, layer.sink_tokens, layer.chunked
+            kinds[kind][index] = token_bytes(layer, element_bytes) // element_bytes
     widest = max((max(sizes.values()) for sizes in kinds.values()), default=0)
     shares = {
         -(-sum(sizes.values()) // count)
@@ -167,16 +173,20 @@ def group_layers(layers: Sequence[Layer]) -> Grouping:
         for count in range(1, len(sizes) + 1)
     }
 
+    # An indexer's window takes only a few blocks, so padding it is better than padding others.
+    tails = {at for at, layer in enumerate(layers) if isinstance(layer, Indexer) and layer.window}
+    weighed = [kind for kind in kinds if not tails.issuperset(kinds[kind])] or list(kinds)
+
     best, least = Grouping((), 0), float("inf")
     for size in sorted({max(share, widest) for share in shares}, reverse=True):
         bins = {kind: _pack(kinds[kind], size) for kind in sorted(kinds)}
         size = max(
             sum(kinds[kind][layer] for layer in group) for kind in bins for group in bins[kind]
         )
-        padding = max(len(bins[kind]) * size / sum(kinds[kind].values()) - 1 for kind in bins)
+        padding = max(len(bins[kind]) * size / sum(kinds[kind].values()) - 1 for kind in weighed)
         if padding < least:
             groups = [
-                Group(group, kind[0] or None, kind[1]) for kind in bins for group in bins[kind]
+                Group(group, kind[0] or None, *kind[1:]) for kind in bins for group in bins[kind]
             ]
             best, least = Grouping(tuple(groups), size), padding
         if padding <= _MAX_PADDING:
@@ -210,7 +220,7 @@ class Costs:
     @staticmethod
     def of(layers: Sequence[Layer], element_bytes: int, tokens_per_block: int) -> "Costs":
         tokens = CacheConfig(tokens_per_block=tokens_per_block).tokens_per_block
-        grouping = group_layers(layers)
+        grouping = group_layers(layers, element_bytes)
         return Costs(
             groups=grouping.groups,
             tokens_per_block=tokens,
@@ -223,13 +233,15 @@ class Costs:
         """The most blocks that each group ever holds, or `None` for a group without a window.
 
         All groups peak together, at a token that begins a block. Each then holds that block, those
-        of the rest of its window, and those of its sinks.
+        of the rest of its window, and those of its sinks. A chunk's blocks are counted as if it
+        ended there too.
         """
-        return [
-            group.window
-            and 1 + self.blocks_in(group.window - 1) + self.blocks_in(group.sink_tokens)
-            for group in self.groups
-        ]
+        return [group.window and self._most_blocks(group, group.window) for group in self.groups]
+
+    def _most_blocks(self, group: Group, window: int) -> int:
+        # A window may begin in a block's last slot, and a chunk only at a multiple of its size.
+        in_first_block = math.gcd(window, self.tokens_per_block) if group.chunked else 1
+        return 1 + self.blocks_in(window - in_first_block) + self.blocks_in(group.sink_tokens)
 
     def blocks_in(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)
@@ -255,7 +267,7 @@ class Costs:
 
 
 def _cut(layer: Layer, length: int, limit: int) -> Layer:
-    if isinstance(layer, Recurrent) or (isinstance(layer, Latent) and not layer.window):
+    if isinstance(layer, Recurrent | Indexer) or (isinstance(layer, Latent) and not layer.window):
         return layer
     return replace(layer, window=limit) if (layer.window or length) > limit else layer
 
@@ -266,4 +278,4 @@ def _exact_bytes(layer: Layer, length: int, element_bytes: int) -> int:
         return state_bytes([layer])
     if layer.window:
         length = layer.window + layer.sink_tokens
-    return length * token_elements(layer) * element_bytes
+    return length * token_bytes(layer, element_bytes)

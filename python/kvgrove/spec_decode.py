@@ -27,6 +27,7 @@ from kvgrove.errors import (
     RequestTooLargeError,
 )
 from kvgrove.layers import Recurrent
+from kvgrove.models.kv_scales import with_kv_scales
 from kvgrove.models.loader import load
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
@@ -305,7 +306,8 @@ class ModelProposer:
         if sample_id in self._evicted:
             return None
         if sample_id not in self._sequences:
-            opened = self.cache.open(request.prompt, salt=request.salt)
+            media = request.images.media if request.images else None
+            opened = self.cache.open(request.prompt, salt=request.salt, media=media)
             self._sequences[sample_id] = _DraftSequence(opened)
         self._sequences[sample_id].follow(answer)
         return self._sequences[sample_id]
@@ -374,7 +376,7 @@ def new_proposer(
 
     model, draft_tokenizer = options.name_or_folder, None
     if hasattr(model, "generate") or not (callable(model) and hasattr(model, "layers")):
-        model, draft_tokenizer = load(model, device=device, dtype=dtype)
+        model, draft_tokenizer = load(model, device=device, dtype=dtype, language_model_only=True)
     size, target_size = getattr(model, "vocab_size", None), getattr(target, "vocab_size", None)
     if size and target_size and size != target_size:
         raise InvalidArgumentError(
@@ -383,9 +385,10 @@ def new_proposer(
     if draft_tokenizer and tokenizer and draft_tokenizer.vocabulary() != tokenizer.vocabulary():
         raise InvalidArgumentError("the draft model's vocabulary has other tokens than the model's")
     tokens = getattr(cache, "max_tokens", None) or _DEFAULT_DRAFT_CACHE_TOKENS
+    config = options.cache or CacheConfig(max_tokens=max(tokens, CacheConfig().tokens_per_block))
     draft_cache = KVCacheManager(
         model.layers,
-        options.cache or CacheConfig(max_tokens=max(tokens, CacheConfig().tokens_per_block)),
+        with_kv_scales(config, model),
         device=getattr(model, "device", device),
         dtype=getattr(model, "dtype", dtype),
     )

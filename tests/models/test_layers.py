@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from kvgrove.layers import Attention, Latent, Recurrent
-from kvgrove.models.loader import load, read_footprint
+from kvgrove.models.footprint import read_footprint
+from kvgrove.models.loader import load
 from tests.tiny import CONTEXT, WINDOW, tiny_model
 
 FULL, SLIDING = Attention(2, 16), Attention(2, 16, window=WINDOW)
@@ -43,7 +44,7 @@ def test_a_config_gives_the_layers_of_the_loaded_model(
     assert model.layers == expected_layers(family, getattr(torch, dtype))
     assert model.max_context >= CONTEXT
     footprint = read_footprint(str(tmp_path), dtype)
-    assert footprint == (token_bytes, dtype, model.layers, model.max_context)
+    assert footprint == (token_bytes, dtype, model.layers, model.max_context, ())
 
 
 def test_deepseek_v3_at_its_published_size(tmp_path):

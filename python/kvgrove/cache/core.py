@@ -28,7 +28,7 @@ from kvgrove.cache.sequence import Sequence
 from kvgrove.cache.tiers import Tiers
 from kvgrove.config import CacheConfig
 from kvgrove.errors import CacheFullError, InvalidArgumentError
-from kvgrove.layers import Latent, Layer, Recurrent
+from kvgrove.layers import Indexer, Latent, Layer, Recurrent
 from kvgrove.storage.pool import KVPool
 from kvgrove.storage.transfers import Job, Transfer
 from kvgrove.stores.client import StoreClient
@@ -159,7 +159,7 @@ class KVCacheCore:
         self.native = CacheHandle(
             config,
             astuple(pool.capacity),
-            [(group.window, group.sink_tokens) for group in pool.groups],
+            [(group.window, group.sink_tokens, group.chunked) for group in pool.groups],
             min((store.min_priority for store in stores), default=None),
             _identity(model_id, pool),
             weakref.ref(self._clock),
@@ -269,7 +269,13 @@ def _identity(model_id: ModelId, pool: KVPool) -> bytes:
 def _describe(layer: Layer) -> list[object]:
     if isinstance(layer, Recurrent):
         return ["recurrent", layer.shapes, list(map(str, layer.dtypes))]
-    window = [layer.window, layer.sink_tokens] if layer.window else []
+    if isinstance(layer, Indexer):
+        return ["indexer", layer.dim, str(layer.dtype), layer.window, layer.group_size]
+    if layer.kv_source is not None:
+        return ["shared", layer.kv_source]
+    window: list[object] = [layer.window, layer.sink_tokens] if layer.window else []
+    if layer.chunked:
+        window.append("chunked")
     if isinstance(layer, Latent):
         return ["latent", layer.dim, layer.value_dim, *window]
     return [layer.num_kv_heads, layer.head_dim, layer.value_dim, *window]

@@ -15,7 +15,7 @@ from kvgrove.config import CacheConfig
 from kvgrove.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from kvgrove.models.loader import Footprint
+    from kvgrove.models.footprint import Footprint
     from kvgrove.sizing import Costs, Group
 
 _SLOTS_PER_SEQUENCE = 2
@@ -54,6 +54,7 @@ class Plan:
     """The longest sequence that the memory holds, whatever the model's context is."""
 
     rows: Sequence[Row]
+    notes: Sequence[str]
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -67,6 +68,7 @@ class Plan:
             "Token": list(self._rates()) if self.groups else [],
             "State": [self._state()] if self.state_bytes else [],
             "Longest": [self._longest()],
+            "Note": list(self.notes),
         }
         lines = [
             f"{'' if index else label:<9}{text}"
@@ -76,9 +78,12 @@ class Plan:
         return "\n".join([*lines, "", self._table()])
 
     def _kinds(self) -> Iterator[str]:
-        for (window, sinks), kind in groupby(self.groups, attrgetter("window", "sink_tokens")):
+        kinds = groupby(self.groups, attrgetter("window", "sink_tokens", "chunked"))
+        for (window, sinks, chunked), kind in kinds:
             sizes = [len(group.layers) for group in kind]
-            reach = f"a window of {window:,}" if window else "full attention"
+            reach = "full attention"
+            if window:
+                reach = f"{'chunks' if chunked else 'a window'} of {window:,}"
             if sinks:
                 reach += f" and {counted(sinks, 'sink token')}"
             yield f"{len(sizes)} for {counted(sum(sizes), 'layer')} with {reach}"
@@ -189,6 +194,7 @@ def plan(args: argparse.Namespace) -> None:
         max_context=footprint.max_context,
         max_length=costs.longest(memory - _extra_state_bytes(costs)),
         rows=[_row(costs, length, memory) for length in _lengths(asked, footprint.max_context)],
+        notes=footprint.notes,
     )
     terminal.write(f"{result.as_json() if args.json else result.as_text()}\n")
 
@@ -209,7 +215,7 @@ def load_footprint(model: str, dtype: str | None) -> "Footprint":
     with terminal.progress(f"Reading the config of {model}"):
         from transformers.utils import logging
 
-        from kvgrove.models.loader import read_footprint
+        from kvgrove.models.footprint import read_footprint
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()

@@ -29,7 +29,7 @@ from kvgrove.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from kvgrove.models.loader import Footprint
+    from kvgrove.models.footprint import Footprint
     from kvgrove.replay.workload import Workload
 
 POLICIES = get_args(CacheConfig.__annotations__["eviction"])
@@ -162,6 +162,8 @@ def _footprint(model: str | None, dtype: str | None) -> "Footprint | None":
         return None
     footprint = load_footprint(model, dtype)
     note(f"A token of {model} takes {format_bytes(footprint.token_bytes)} in {footprint.dtype}.")
+    for sentence in footprint.notes:
+        note(sentence)
     return footprint
 
 

@@ -21,7 +21,7 @@ _TUNING_SWITCHES = """--aggregate-engine-logging --async-scheduling --disable-ca
 --disable-custom-all-reduce --disable-fastapi-docs --disable-hybrid-kv-cache-manager
 --disable-log-requests --disable-uvicorn-access-log --enable-chunked-prefill --enable-dbo
 --enable-eplb --enable-expert-parallel,-ep --enable-flashinfer-autotune --enable-log-requests
---fully-sharded-loras --language-model-only --skip-mm-profiling --trust-remote-code
+--fully-sharded-loras --skip-mm-profiling --trust-remote-code
 --use-tqdm-on-load"""
 
 _TUNING_VALUES = """--all2all-backend --attention-backend --attention-config,-ac
@@ -43,7 +43,7 @@ _REFUSED = {
         "models load as transformers loads a causal language model",
         "auto",
     ),
-    "--quantization,-q": ("weights are not quantized", None),
+    "--quantization,-q": ("the checkpoint says how it is quantized", None),
     "--hf-overrides --rope-scaling": ("edit the config.json of a copy of the model", None),
     "--hf-token --download-dir": ("set $HF_TOKEN or $HF_HUB_CACHE", None),
     "--logits-processors --middleware --tool-parser-plugin --reasoning-parser-plugin": (
@@ -52,10 +52,8 @@ _REFUSED = {
     ),
     "--kv-transfer-config": ("engines share blocks through --store", None),
     "--kv-events-config": ("use --kv-events", None),
-    "--limit-mm-per-prompt --allowed-local-media-path --mm-processor-kwargs": (
-        "the server takes only text",
-        None,
-    ),
+    "--limit-mm-per-prompt": ("the limits are fixed; --language-model-only turns images off", None),
+    "--allowed-local-media-path": ("the server reads no path: send images as data URLs", None),
     "--ssl-keyfile --ssl-certfile --ssl-ca-certs": ("put a proxy with TLS in front", None),
     "--default-chat-template-kwargs": ("send chat_template_kwargs in each request", None),
     "--config": ("give the file's entries as flags", None),

@@ -10,7 +10,8 @@ since not every model forwards its keywords to its layers, and each thread has i
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -19,24 +20,29 @@ import torch
 
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
-from kvgrove.models import gpu_fused
+from kvgrove.layers import Layer, kv_source_of
+from kvgrove.models import gpu_fused, query_scaling, sparse
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
-from kvgrove.models.lora import AdaptedForward, Stack
+from kvgrove.models.image_text import language_modules
+from kvgrove.models.indexer import Arguments, IndexerForward
+from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
 from kvgrove.models.recurrent import Mixer, find_mixers
+from kvgrove.models.vision import ImageInputs, attend_both_ways
 from kvgrove.models.weights import SharedWeights, replace_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from kvgrove.models.image_support import ImageSupport
     from kvgrove.models.probe import ModelProbe
 
 PAGED = "kvgrove"
 PROBED = "kvgrove_probe"  # `PAGED`, with masks that say which window they stand for.
 
 
-class Handler(Protocol):
+class Handler(sparse.IndexHandler, Protocol):
     """Serves the layers of one pass, in the order in which they run."""
 
     def attend(
@@ -45,6 +51,7 @@ class Handler(Protocol):
         """Attend with Q, K and V, each `[1, heads, tokens, dim]`. Return `[tokens, heads, dim]`.
 
         A latent has no V: its values are the first `options["value_dim"]` elements of K.
+        `options["given_kv"]` is the model's own two tensors, which show whether layers share them.
         """
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
@@ -54,10 +61,16 @@ class Handler(Protocol):
 _handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
 
 
+def _current_handler() -> Handler | None:
+    return _handler.get()
+
+
 def redirect(module: "PreTrainedModel") -> None:
     """Make the mixers and latents of `module` reach the handler. Call it once for a module."""
     for mixer in find_mixers(module):
         vars(mixer.module)["forward"] = partial(_mix, mixer)
+    query_scaling.redirect(module)
+    sparse.redirect(module, _current_handler)
     for part in module.modules():
         if _can_fold(part):
             vars(part)["expand_kv"] = partial(_expand_kv, cast(Any, part).expand_kv)
@@ -85,7 +98,7 @@ def forward_packed(
     """Run a redirected module on packed tokens, and return the logits of some rows."""
     outer = _handler.set(handler)
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), query_scaling.at_positions(positions):
             output = module(
                 input_ids=tokens[None],
                 position_ids=positions[None],
@@ -107,9 +120,12 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     handler = cast(Handler, _handler.get())
-    options["attention_mask"] = attention_mask
+    options["attention_mask"], options["given_kv"] = attention_mask, (key, value)
+    options["layer_idx"] = getattr(module, "layer_idx", None)
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
+    if sparse.take_selection(options) and key is value:
+        return handler.attend(query, key, None, options | {"value_dim": key.shape[-1]})[None], None
     if "expand_kv" not in vars(module):
         return handler.attend(query, key, value, options)[None], None
 
@@ -149,11 +165,18 @@ class TransformersModel:
         self.name: str = module.name_or_path or type(module).__name__
         self.model_id = model_id
         self.digest = digest
+        self.stock = digest.module
+        self.weights_version = 0
+        """It grows whenever the weights change."""
+
         self._shared = shared
         self._original = weakref.ref(original)
         self.device = module.device
         self.dtype = found.dtype
         self.layers = found.layers
+        self.kv_scales: list[tuple[float, float]] | None = None
+        """The checkpoint's scales for an FP8 cache, if it has any."""
+
         self.vocab_size = found.vocab_size
         self.eos_token_ids = _eos_token_ids(module)
         self.generation_config = module.generation_config
@@ -161,17 +184,27 @@ class TransformersModel:
         self.context_limit_reason = limit.reason if limit else "the model sets no limit"
         """What `max_context` is, as a phrase such as "the model's context length"."""
 
+        self.images: ImageSupport | None = None
+        self.image_inputs: ImageInputs | None = None
+        self.image_refusal: str | None = "it is a model of text alone"
+        """Why it takes no images, unless `add_image_support` has given it the two above."""
+
         self.fused = _fuse(module, owns_weights=shared is None)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
-        self._packed = pack([module.get_submodule("lm_head")] if self.fused else module.modules())
+        self._packed = pack(
+            [module.get_submodule("lm_head")] if self.fused else language_modules(module)
+        )
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
-        if self.fused and len(step.tokens) <= self.fused.max_tokens:
+        if self.fused and len(step.tokens) <= self.fused.max_tokens and fits_fused_layers():
             return self.fused(step)
-        handler = _StepHandler(step)
-        logits = forward_packed(self.module, handler, step.tokens, step.positions, step.logit_rows)
+        handler = _StepHandler(step, self.layers)
+        with self.image_inputs.of(step) if self.image_inputs else nullcontext():
+            logits = forward_packed(
+                self.module, handler, step.tokens, step.positions, step.logit_rows
+            )
         if handler.calls != len(self.layers):
             raise ModelError(f"the model ran {handler.calls} of its {len(self.layers)} layers")
         return logits
@@ -195,7 +228,10 @@ class TransformersModel:
         return list(self._shared.parameters.values()) if self._shared else []
 
     def _refresh(self) -> None:
+        self.weights_version += 1
         self.digest.reset()
+        if self.images:
+            self.images.forget_features()
         for forward in self._packed:
             forward.refresh()
         if self.fused:
@@ -205,8 +241,9 @@ class TransformersModel:
 class _StepHandler:
     """Serves the `n`-th call of a pass from layer `n` of a step."""
 
-    def __init__(self, step: ForwardStep) -> None:
+    def __init__(self, step: ForwardStep, layers: Sequence[Layer]) -> None:
         self._step = step
+        self._layers = layers
         self.calls = 0
 
     def attend(
@@ -214,12 +251,36 @@ class _StepHandler:
     ) -> torch.Tensor:
         layer, sinks = self._next_layer(), options.get("s_aux")
         scale, softcap = options.get("scaling"), options.get("softcap")
+        has_indices, entries = options.get("indices") is not None, options.get("entries")
 
-        def attend(step: ForwardStep, *qkv: torch.Tensor) -> torch.Tensor:
-            return step.attend(layer, *qkv, scale=scale, softcap=softcap, sinks=sinks)
+        def attend(step: ForwardStep, *tensors: Any) -> torch.Tensor:
+            qkv, indices = (tensors[:-1], tensors[-1]) if has_indices else (tensors, None)
+            return step.attend(
+                layer,
+                *qkv,
+                scale=scale,
+                softcap=softcap,
+                sinks=sinks,
+                indices=indices,
+                entries=entries,
+            )
 
-        by_token = [x[0].transpose(0, 1) for x in (q, k, v) if x is not None]
-        return self._step.run_eagerly(attend, *by_token)
+        is_shared = layer < len(self._layers) and kv_source_of(self._layers[layer]) is not None
+        tensors = (q,) if is_shared else (q, k, v)
+        by_token = [x[0].transpose(0, 1) for x in tensors if x is not None]
+        if has_indices:
+            by_token.append(options["indices"][0])
+        output = self._step.run_eagerly(attend, *by_token)
+        if self._step.images is not None:
+            attend_both_ways(self._step, layer, by_token[0], options, output)
+        return output
+
+    def index(
+        self, indexer: IndexerForward, arguments: Arguments, tensors: Sequence[torch.Tensor]
+    ) -> tuple[int, torch.Tensor]:
+        layers = [self._next_layer() for _ in indexer.layers]
+        run = partial(indexer.run_packed, layers[0], arguments)
+        return layers[-1], self._step.run_eagerly(run, *tensors)
 
     def mix(self, mixer: Mixer, hidden: torch.Tensor) -> torch.Tensor:
         run = partial(mixer.run_packed, self._next_layer())
@@ -254,7 +315,8 @@ def _eos_token_ids(module: "PreTrainedModel") -> tuple[int, ...]:
 # module's own weight at each call, so there is no copy to keep fresh.
 #
 # An adapter adds a product of two factors to `A` and `B`, and those move in the same way: a token
-# attends only to its own sequence, all of which has its adapter.
+# attends only to its own sequence, all of which has its adapter. DoRA scales the rows of `A` and
+# `B`, which is to scale the query before it is folded, and the value after.
 
 
 def _can_fold(module: torch.nn.Module) -> bool:
@@ -277,9 +339,11 @@ def _expand_kv(stock: Callable[..., Any], latent: torch.Tensor, rotary: torch.Te
 def _fold_query(module: Any, query: torch.Tensor) -> torch.Tensor:
     """Turn `[1, heads, tokens, key width]` into queries for the latent and the rotary key."""
     plain, rotary = query.tensor_split([module.qk_nope_head_dim], dim=-1)
+    if scales := _dora_scales(module):
+        plain = (plain * scales[0].mT).to(plain.dtype)
     folded = plain @ _by_head(module, module.kv_b_proj.weight)[0]
     if adapters := _adapters(module):
-        (down, up, _), is_other_adapter = adapters
+        (down, up, *_), is_other_adapter = adapters
         folded += (plain @ _by_head(module, up.T)[0]).masked_fill_(is_other_adapter, 0) @ down
     return torch.cat((folded, rotary), dim=-1)
 
@@ -289,16 +353,25 @@ def _unfold_output(module: Any, output: torch.Tensor) -> torch.Tensor:
     latents = output.transpose(0, 1)
     values = latents @ _by_head(module, module.kv_b_proj.weight)[1].mT
     if adapters := _adapters(module):
-        (down, up, _), is_other_adapter = adapters
+        (down, up, *_), is_other_adapter = adapters
         values += (latents @ down.T).masked_fill_(is_other_adapter, 0) @ _by_head(module, up.T)[
             1
         ].mT
+    if scales := _dora_scales(module):
+        values *= scales[1].mT
     return values.transpose(0, 1).contiguous()
 
 
 def _adapters(module: Any) -> tuple[Stack, torch.Tensor] | None:
     forward = module.kv_b_proj.forward
     return forward.current_factors() if isinstance(forward, AdaptedForward) else None
+
+
+def _dora_scales(module: Any) -> tuple[torch.Tensor, ...]:
+    """Return those for the rows of `A` and `B`, each `[heads, width, tokens]`, or nothing."""
+    forward = module.kv_b_proj.forward
+    scales = forward.current_scales() if isinstance(forward, AdaptedForward) else None
+    return () if scales is None else _by_head(module, scales.T)
 
 
 def _by_head(module: Any, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,10 +25,19 @@ from kvgrove.errors import (
     UnsupportedModelError,
 )
 from kvgrove.kernels.backend import DTYPES
-from kvgrove.layers import Layer, Recurrent, token_elements
 from kvgrove.models.hf import TransformersModel, redirect
-from kvgrove.models.identity import ModelDigest, checkpoint_id, is_plain
+from kvgrove.models.identity import ModelDigest, checkpoint_id
+from kvgrove.models.image_text import auto_class, remove_towers, takes_images
+from kvgrove.models.kv_scales import Scales, by_cache_layer, module_kv_scales, read_kv_scales
 from kvgrove.models.probe import probe, refuse_by_config
+from kvgrove.models.quantization import (
+    LIBRARY_METHODS,
+    fixed_dtype,
+    prepare_config,
+    refuse_lost_scales,
+    refuse_quantized,
+)
+from kvgrove.models.quantized_layers import has_quantized_layers, prepare_layers
 from kvgrove.models.self_check import check_against_stock
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.models.weights import SharedWeights, main_dtype, replicate, shallow_copy
@@ -38,13 +47,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-
-_DEQUANTIZED_METHODS = ("fp8", "mxfp4")
-"""transformers applies the scales of these as it loads, with no other package."""
-
-_SCALE = re.compile(
-    r"[._](weight_scale\w*|scale_(inv|weight)|scales?|qzeros|zero_point|absmax|SCB)$"
-)
 
 
 def load(
@@ -57,13 +59,14 @@ def load(
     share_weights: bool = False,
     model_id: str | None = None,
     is_stored: bool = False,
+    language_model_only: bool = False,
 ) -> tuple[TransformersModel, Tokenizer | None]:
     """Return the model, and its tokenizer if it has one or `tokenizer` gives one.
 
     By default a name or folder is loaded onto CUDA if there is a GPU, in the dtype that is fast
     there. A loaded model keeps its device and dtype, and is copied: the result shares nothing with
     it, or with `share_weights` only the weights' memory. `is_stored` says that stores or a
-    connector will need the model's digest.
+    connector will need the model's digest. `language_model_only` leaves out a model's towers.
 
     Raises `ModelLoadError` if something cannot be found or read, and `UnsupportedModelError` if
     the model's answers could differ from transformers' own.
@@ -71,6 +74,7 @@ def load(
     from transformers import PreTrainedModel
 
     checks.instance("share_weights", share_weights, bool)
+    checks.instance("language_model_only", language_model_only, bool)
     if model_id is not None:
         checks.instance("model_id", model_id, str)
     if revision is not None:
@@ -81,22 +85,28 @@ def load(
         name = source.name_or_path or type(source).__name__
         if any(weight.is_meta for weight in source.parameters()):
             raise ModelLoadError(f"cannot load {name}: it has weights on the meta device")
-        with _checking(name):
+        with checking(name):
             refuse_by_config(source.config)
-            _refuse_quantized(source)
+            refuse_quantized(source)
         device = choose_device(source.device if device is None else device)
         dtype = choose_dtype(main_dtype(source) if dtype is None else dtype, device)
         text = load_tokenizer(tokenizer)
-        if share_weights and (device, dtype) != (source.device, main_dtype(source)):
+        is_converted = (device, dtype) != (source.device, main_dtype(source))
+        if is_converted and (share_weights or has_quantized_layers(source)):
+            what = "share_weights" if share_weights else "a loaded, quantized model"
             raise InvalidArgumentError(
-                f"share_weights needs the model's own device and dtype, not {device} and {dtype}"
+                f"{what} needs the model's own device and dtype, not {device} and {dtype}"
             )
-        module = source
+        module, kv_scales = source, Scales()
     elif isinstance(source, str | os.PathLike):
         device = choose_device(device)
-        dtype = choose_dtype(dtype, device)
+        is_default, dtype = dtype is None, choose_dtype(dtype, device)
         name = locate(source)
-        module = _read_module(name, revision, device, dtype)
+        config = read_config(name, revision)
+        if (fixed := fixed_dtype(config)) and fixed != dtype and not is_default:
+            raise InvalidArgumentError(f"{name} was quantized for {fixed}, and not for {dtype}")
+        dtype = fixed or dtype
+        module, kv_scales = read_module(name, revision, config, device, dtype, language_model_only)
         if tokenizer is None and _has_tokenizer(name, revision):
             tokenizer = name
         text = load_tokenizer(tokenizer, revision if tokenizer == name else None)
@@ -105,21 +115,27 @@ def load(
             f"a model must be a name, a folder or a transformers model, not {type(source).__name__}"
         )
 
-    with _checking(name):
+    with checking(name):
         if not module.can_generate():
             raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
         is_users = module is source
         replica = replicate(module, device, dtype, share=share_weights or not is_users)
+        if language_model_only:
+            remove_towers(replica)
+        prepare_layers(replica, dtype)
         stock = shallow_copy(replica)
         redirect(replica)
         with _RefuseReads(module) if is_users else nullcontext():
             found = probe(replica)
         shared = SharedWeights(module, replica) if share_weights and is_users else None
         is_cast = dtype != main_dtype(module)
-        if not (is_users or is_cast):  # Or the weights that fused layers move would exist twice.
+        # Or the weights that fused layers move would exist twice.
+        if not (is_users or is_cast or has_quantized_layers(module)):
             module.to_empty(device="meta")
         digest = ModelDigest(stock, model_id)
         model = TransformersModel(replica, found, digest, shared, model_id, original=module)
+        kv_scales |= module_kv_scales(replica)
+        model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)
         uncast = replicate(module, None, main_dtype(module), share=True) if is_cast else None
         check_against_stock(model, stock, uncast)
         if is_cast and is_stored:  # Stores know a checkpoint by its weights before the cast.
@@ -145,43 +161,12 @@ class _RefuseReads(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _quantization(config: "PreTrainedConfig") -> tuple[Any, str | None]:
-    """Return a config's quantization settings and their method, wherever transformers looks."""
-    for holder in config, config.get_text_config(decoder=True):
-        if settings := getattr(holder, "quantization_config", None):
-            entries = settings if isinstance(settings, dict) else settings.to_dict()
-            is_bitsandbytes = entries.get("load_in_8bit") or entries.get("load_in_4bit")
-            method = "bitsandbytes" if is_bitsandbytes else entries.get("quant_method", "unnamed")
-            return settings, str(getattr(method, "value", method))
-    return None, None
-
-
-def _quantized_error(method: str) -> UnsupportedModelError:
-    return UnsupportedModelError(f"it is quantized with {method}: dequantize it first")
-
-
-def _refuse_quantized(module: "PreTrainedModel") -> None:
-    """Refuse quantized layers, since a copy or a cast can lose their scales."""
-    if method := _quantization(module.config)[1]:
-        raise _quantized_error(method)
-    for part in module.modules():
-        weights = list(part.parameters(recurse=False))
-        floats = [buffer for buffer in part.buffers(recurse=False) if buffer.is_floating_point()]
-        for tensor in weights + floats:
-            if tensor.itemsize == 1:
-                package = type(part).__module__.partition(".")[0]
-                raise _quantized_error(f"{type(part).__name__} of {package}, in {tensor.dtype}")
-            if not is_plain(tensor):
-                kind = f"{type(tensor).__module__}.{type(tensor).__name__}"
-                raise UnsupportedModelError(f"its weights are not plain, dense tensors ({kind})")
-
-
 def locate(source: "str | os.PathLike[str]") -> str:
     """Return a hub name or an existing folder. What can only be a path is never sent to the hub."""
     name = os.fspath(source)
     if not name:
         raise ModelLoadError("cannot load '': the name is empty")
-    with _reading(name):
+    with reading(name):
         path = Path(name).expanduser()
         if path.is_dir():
             return str(path)
@@ -192,95 +177,87 @@ def locate(source: "str | os.PathLike[str]") -> str:
 
 def read_config(name: str, revision: str | None = None) -> "PreTrainedConfig":
     """Return the config of a hub name or a folder, unless it shows that the model cannot run."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import AutoConfig
 
     is_folder = Path(name).is_dir()
-    with _reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
+    with reading(name if is_folder else f"{name} (not a folder, so taken as a hub name)"):
         if is_folder and not Path(name, "config.json").is_file():
             raise FileNotFoundError("the folder has no config.json")
         config: PreTrainedConfig = AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=False
         )
-    with _checking(name):
+    with checking(name):
         refuse_by_config(config)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if auto_class(config) is None:
             raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
     return config
 
 
-def _read_module(
-    name: str, revision: str | None, device: torch.device, dtype: torch.dtype
-) -> "PreTrainedModel":
-    """Return a plain module on `device` that no longer depends on the checkpoint's files."""
-    from transformers import AutoModelForCausalLM
+def read_module(
+    name: str,
+    revision: str | None,
+    config: "PreTrainedConfig",
+    device: torch.device,
+    dtype: torch.dtype,
+    language_model_only: bool = False,
+    auto: Any = None,
+) -> "tuple[PreTrainedModel, Scales]":
+    """Return a module on `device` that no longer depends on the files, and their KV scales.
 
-    config = read_config(name, revision)
-    settings, method = _quantization(config)
-    if method:
-        with _checking(name):
-            if method not in _DEQUANTIZED_METHODS:
-                raise _quantized_error(method)
-        settings["dequantize"] = True
+    With `auto`, that class builds it from `config`, which may differ from the checkpoint's.
+    """
+    with checking(name):
+        method = prepare_config(config)
+    if method in LIBRARY_METHODS and takes_images(config):
+        from transformers import AutoModelForImageTextToText
+
+        auto = AutoModelForImageTextToText  # Its settings name layers by their paths in the whole.
     # transformers takes a damaged file for a missing one, and so loses the EOS tokens in it.
-    with _reading(f"the generation_config.json of {name}"):
-        if file := _find_file(name, revision, "generation_config.json"):
+    with reading(f"the generation_config.json of {name}"):
+        if file := find_file(name, revision, "generation_config.json"):
             json.loads(file.read_bytes())
-    with _reading(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+    with reading(name):
+        loaded: Any = (auto or auto_class(config)).from_pretrained(
             name,
             revision=revision,
-            config=config if method else None,
+            config=config if method or auto else None,
             dtype=dtype,
+            device_map={"": device} if method in LIBRARY_METHODS else None,
             trust_remote_code=False,
             attn_implementation="eager",  # A config could name a kernel to fetch from the hub.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
         module, report = loaded
+        removed = remove_towers(module) if language_model_only else ()
         # transformers has filled these with random numbers.
-        if missing := report["missing_keys"]:
+        if missing := [key for key in report["missing_keys"] if not key.startswith(removed)]:
             raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {min(missing)}")
         if mismatched := report["mismatched_keys"]:
             weight, found, wanted = min(mismatched)
             raise ValueError(
                 f"{weight} has shape {list(found)}, but the config needs {list(wanted)}"
             )
-    with _checking(name):
-        _refuse_quantized(module)
-        dropped = set(report["unexpected_keys"])
-        for key in sorted(filter(_SCALE.search, dropped)):
-            if f"{key.rpartition('.')[0]}.weight" not in dropped:
-                raise _quantized_error(
-                    f"{method or 'an unnamed method'}, whose {key} is not applied"
-                )
-        if not method:
-            _refuse_narrow_weights(name, revision, dropped)
+    with checking(name):
+        refuse_quantized(module)
+        file = find_file(name, revision, "config.json")
+        folder = file.parent if file else Path(name)
+        refuse_lost_scales(folder, method, set(report["unexpected_keys"]))
+        kv_scales = {} if method == "compressed-tensors" else read_kv_scales(folder)
+        if method in LIBRARY_METHODS:  # It is on the device, and on the CPU it maps the files.
+            return replicate(module, None, dtype, share=device.type != "cpu"), kv_scales
         # transformers maps the files. Replacing one tensor at a time keeps the peak at one copy.
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.to(device, copy=True)
-    return cast("PreTrainedModel", module)
-
-
-def _refuse_narrow_weights(name: str, revision: str | None, dropped: set[str]) -> None:
-    """transformers casts 8-bit weights in silence, and drops scales whatever they are called."""
-    from safetensors import safe_open
-
-    config = _find_file(name, revision, "config.json")
-    folder = config.parent if config else Path(name)
-    for path in (*folder.glob("model.safetensors"), *folder.glob("model-*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for key in sorted(set(file.keys()) - dropped):
-                dtype = file.get_slice(key).get_dtype()
-                if key.endswith(".weight") and dtype.startswith(("F8", "I8", "U8")):
-                    raise _quantized_error(f"an unnamed method, whose {key} is in {dtype}")
+    return module, kv_scales
 
 
 def _has_tokenizer(name: str, revision: str | None) -> bool:
-    with _reading(name):
-        return any(_find_file(name, revision, file) for file in _TOKENIZER_FILES)
+    with reading(name):
+        return any(find_file(name, revision, file) for file in _TOKENIZER_FILES)
 
 
-def _find_file(name: str, revision: str | None, file: str) -> Path | None:
+def find_file(name: str, revision: str | None, file: str) -> Path | None:
     from transformers.utils.hub import cached_file
 
     path = cached_file(
@@ -307,7 +284,7 @@ def load_tokenizer(source: object, revision: str | None = None) -> Tokenizer | N
             f"tokenizer must be a name, a folder or a transformers tokenizer, not {found}"
         )
     name = locate(source)
-    with _reading(f"the tokenizer of {name}"):
+    with reading(f"the tokenizer of {name}"):
         loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         # Without its files, transformers builds a tokenizer that knows only special tokens.
         if not loaded.get_vocab().keys() - loaded.get_added_vocab().keys():
@@ -326,7 +303,7 @@ def read_chat_template(source: object) -> str | None:
         found = type(source).__name__
         raise ArgumentTypeError(f"chat_template must be a template or its file, not {found}")
     if not (isinstance(source, str) and re.search("{[{%]", source)):
-        with _reading(f"the chat template {os.fspath(source)!r}"):
+        with reading(f"the chat template {os.fspath(source)!r}"):
             source = Path(source).expanduser().read_text(encoding="utf-8")
             if not source.strip():
                 raise ValueError("the file is empty")
@@ -338,7 +315,7 @@ def read_chat_template(source: object) -> str | None:
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     """Report any failure to find or parse files, which have no common type, in one line."""
     try:
         yield
@@ -347,7 +324,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _checking(name: str) -> Iterator[None]:
+def checking(name: str) -> Iterator[None]:
     """Name the model in a refusal, and take a failure of its code as one."""
     try:
         yield
@@ -401,65 +378,3 @@ def _has_native_bfloat16(device: torch.device) -> bool:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # noqa: SLF001
     # On x86, oneDNN also claims support where it only emulates the type.
     return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
-
-
-class Footprint(NamedTuple):
-    token_bytes: int
-    """One token, in all attention and latent layers."""
-
-    dtype: str
-    layers: tuple[Layer, ...]
-    max_context: int | None
-
-
-def read_footprint(source: str, dtype: str | None = None) -> Footprint:
-    """Return what a model keeps in the cache, from the config of a name or a folder alone.
-
-    The model is built on the meta device, where its weights have shapes and no bytes, and is then
-    probed like one that was loaded. `dtype` defaults to the model's own, or else to bfloat16.
-    """
-    from transformers import AutoModelForCausalLM
-
-    name = locate(source)
-    config = read_config(name)
-    own = config.dtype if config.dtype in DTYPES else torch.bfloat16
-    dtype = dtype or str(own).removeprefix("torch.")
-
-    with _checking(name):
-        with torch.device("meta"):
-            # Experts run on the meta device only in bfloat16.
-            module = AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16, attn_implementation="eager", trust_remote_code=False
-            )
-        redirect(module)
-        with _MetaConditionsAreFalse():
-            found = probe(module.eval())
-    wanted: torch.dtype = getattr(torch, dtype)
-    layers = tuple(_in_dtype(layer, wanted) for layer in found.layers)
-    elements = sum(token_elements(layer) for layer in layers if not isinstance(layer, Recurrent))
-    max_context = found.limit.positions if found.limit else None
-    return Footprint(elements * wanted.itemsize, dtype, layers, max_context)
-
-
-def _in_dtype(layer: Layer, dtype: torch.dtype) -> Layer:
-    """Give `dtype` to the states that were probed in bfloat16. Those in float32 stay so."""
-    if not isinstance(layer, Recurrent):
-        return layer
-    return Recurrent(
-        layer.shapes, [dtype if own == torch.bfloat16 else own for own in layer.dtypes]
-    )
-
-
-class _MetaConditionsAreFalse(torch.overrides.TorchFunctionMode):
-    """Take a condition on values, which meta tensors lack, as false.
-
-    Masks ask whether the row holds one sequence, and rotations whether it is long. Neither answer
-    changes a shape.
-    """
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.Tensor.__bool__ and args[0].is_meta:
-            return False
-        return func(*args, **(kwargs or {}))

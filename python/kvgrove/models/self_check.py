@@ -24,6 +24,7 @@ from kvgrove.cache.manager import KVCacheManager
 from kvgrove.config import CacheConfig
 from kvgrove.errors import UnsupportedModelError
 from kvgrove.models.hf import TransformersModel, select_attention
+from kvgrove.models.quantized_layers import has_quantized_layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -51,14 +52,14 @@ def check_against_stock(
     expected = _stock_logits(stock, tokens)
     if not _is_finite(expected):
         raise UnsupportedModelError(f"its own logits are not finite in {model.dtype}")
-    epsilon = _epsilon(model.dtype, model.device)
+    epsilon = rounding_error(model)
 
     # A cast to float32 may be what keeps the logits finite.
     if uncast is not None and _is_finite(original := _stock_logits(uncast, tokens)):
         # A cast rounds in every layer, which noise in the embeddings alone does not match.
         leaves = [part for part in uncast.modules() if list(part.parameters(recurse=False))]
         coarser = max(epsilon, _epsilon(uncast.dtype, uncast.device))
-        _compare(
+        compare_logits(
             f"in {model.dtype}",
             expected,
             original,
@@ -66,7 +67,7 @@ def check_against_stock(
         )
 
     def compare_paged() -> None:
-        _compare(
+        compare_logits(
             "on the paged cache",
             _paged_logits(model, tokens).cpu(),
             expected,
@@ -80,7 +81,7 @@ def check_against_stock(
     return compare_paged()
 
 
-def _compare(
+def compare_logits(
     where: str, logits: torch.Tensor, stock: torch.Tensor, noisy: Callable[[], torch.Tensor]
 ) -> None:
     # Rounding can send a token to other experts, which also moves the rest of its sequence. So the
@@ -163,6 +164,13 @@ def _eager_in_float32(
     eager: Any = next(filter(None, functions), sdpa_attention_forward)
     output, _ = eager(module, query.float(), key.float(), value.float(), *args, **options)
     return output.to(query.dtype), None
+
+
+def rounding_error(model: TransformersModel) -> float:
+    epsilon = _epsilon(model.dtype, model.device)
+    if has_quantized_layers(model.stock):  # They round their inputs, where a last bit can tip it.
+        return max(epsilon, torch.finfo(torch.float16).eps)
+    return epsilon
 
 
 def _epsilon(dtype: torch.dtype, device: torch.device) -> float:

@@ -71,7 +71,7 @@ class KVLoader:
         """Ask the stores how long a hit they would make of a waiting request's hit in memory."""
 
         async def ask() -> None:
-            scope = context(request.salt, request.adapter, None)
+            scope = context(request.salt, request.adapter, request.media)
             lookup = self._core.native.store_lookup(
                 request.prompt, scope, request.max_reuse(), hit_tokens
             )
@@ -132,7 +132,7 @@ class KVLoader:
             await self._connector.load(seq, tokens)
 
     async def _into_cache(self, request: Request) -> None:
-        scope = context(request.salt, request.adapter, None)
+        scope = context(request.salt, request.adapter, request.media)
         handle = self._core.native.open_for_prefetch(
             request.prompt, scope, request.max_reuse(), request.conversation_id
         )

@@ -52,6 +52,7 @@ _SHARED_OPTIONS: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
 }
 
+_DIGESTS_PER_IMAGE = 32
 _CHUNK_BYTES = 128
 _MAX_CHUNKS = 4096
 _MAX_ENTRIES = 1 << 19
@@ -326,13 +327,26 @@ class Gateway:
 def prefix_keys(request: GenerationRequest) -> list[int]:
     """Return a key for each whole chunk of the first prompt, which covers all that comes before."""
     prompt = request.prompts[0]
-    parts = [prompt.tools, prompt.messages] if isinstance(prompt, Chat) else prompt
+    parts: Any = prompt
+    if isinstance(prompt, Chat):
+        parts = [prompt.tools, list(map(_with_digests, prompt.messages))]
     text = to_json(parts)[: _CHUNK_BYTES * _MAX_CHUNKS]
     chain, keys = blake2b(repr((request.model, request.salt)).encode(), digest_size=8), []
     for end in range(_CHUNK_BYTES, len(text) + 1, _CHUNK_BYTES):
         chain.update(text[end - _CHUNK_BYTES : end])
         keys.append(int.from_bytes(chain.digest()))
     return keys
+
+
+def _with_digests(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Spell each image as its digest, at about the length that text of as many tokens has."""
+    if isinstance(content := message["content"], str):
+        return message
+    parts = [
+        part["image"].digest * _DIGESTS_PER_IMAGE if part["type"] == "image" else part
+        for part in content
+    ]
+    return {**message, "content": parts}
 
 
 class PrefixIndex(Generic[Name]):
