@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvgrove import checks
 from kvgrove.cache.inputs import Media
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, KVGroveError
 from kvgrove.utils import needing
@@ -31,6 +32,13 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 """Pillow reads many more, and starts other programs for some of them."""
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+ImageDetail = Literal["auto", "high", "original"]
+"""The model's processor decides an image's size, so a request for a low one is refused."""
+
+
+class RejectedImageError(InvalidArgumentError):
+    """The model's own code cannot take an image. It is the caller's error, even inside a step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,11 +142,14 @@ def read_images(parts: Sequence[Mapping[str, Any]]) -> list[Image]:
 def _source_of(name: str, part: Mapping[str, Any]) -> "Image | bytes | PIL.Image.Image":
     import PIL.Image
 
-    keys = [key for key in part if key != "type"]
+    # The rows of a data set have the keys of every kind of part, with None in those of the others.
+    keys = [key for key, value in part.items() if key != "type" and value is not None]
     if keys not in (["image"], ["url"], ["image_url"], ["base64"], ["path"]):
         raise InvalidArgumentError(f"{name} needs one of 'image', 'url' and 'base64', not {keys}")
     source = part[keys[0]]
-    if isinstance(source, Mapping) and list(source) == ["url"]:
+    if isinstance(source, Mapping) and source.keys() - {"detail"} == {"url"}:
+        detail = source.get("detail") or "auto"
+        checks.choice(f"the detail of {name}", detail, *get_args(ImageDetail))
         source = source["url"]
     if isinstance(source, Image | PIL.Image.Image):
         return source

@@ -96,3 +96,11 @@ async def test_a_change_that_the_tower_cannot_take_refuses_only_images(tmp_path)
         train_adapter(stock, tmp_path)
         await engine.load_adapter("a", tmp_path)
         assert engine.adapters.used_host_bytes == 4 * RANK_BYTES + 2 * 2 * 4 * (32 + 32) * 4
+
+
+async def test_an_adapter_for_a_tower_that_was_left_out_says_so(tmp_path):
+    train_adapter(stock := tiny_image_model("gemma3"), tmp_path, target_modules=["fc1"])
+    cache = kg.CacheConfig(max_tokens=1024)
+    async with kg.Engine.from_pretrained(stock, language_model_only=True, cache=cache) as engine:
+        with pytest.raises(kg.UnsupportedAdapterError, match="its tower is not loaded"):
+            await engine.load_adapter("a", tmp_path)

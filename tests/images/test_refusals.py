@@ -1,5 +1,6 @@
 """Bad images, and models whose images would not get stock's answers."""
 
+import asyncio
 import base64
 import io
 import struct
@@ -8,10 +9,11 @@ import zlib
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 
 import kvgrove as kg
 from tests.images.test_answers import GREEDY, new_engine, stock
-from tests.images.tiny import picture, tiny_image_model, user
+from tests.images.tiny import picture, stock_answers, tiny_image_model, user
 from tests.tiny import stock_greedy, tiny_model
 
 CACHE = kg.CacheConfig(max_tokens=1024)
@@ -46,6 +48,7 @@ def claiming(width, height):
         ([picture(0), b"text"], "image 1: it is none of PNG"),
         ([saved(picture(0), "TIFF")], "none of PNG"),
         (["data:image/png;base64,@@"], "not valid base64"),
+        ([{"url": data_url(picture(0)), "detail": "low"}], "detail of image 0"),
         (["picture.png"], "no path is read and no URL is fetched"),
         (["https://example.invalid/picture.png"], "no path is read and no URL is fetched"),
         ([np.zeros((4, 4, 3))], "not ndarray"),
@@ -68,6 +71,8 @@ async def test_every_form_of_a_picture_is_the_same_image():
         {"type": "image", "url": data_url(upright)},
         {"type": "image", "base64": wrapped},
         {"type": "image_url", "image_url": {"url": data_url(upright)}},
+        {"type": "image_url", "image_url": {"url": data_url(upright), "detail": "auto"}},
+        {"type": "image", "image": upright, "text": None},
     ]
     async with new_engine("qwen3_vl") as engine:
         expected = await engine.media([user(upright)])
@@ -92,6 +97,29 @@ async def test_a_bad_request_fails_alone():
         assert len(await engine.media([user("<image>", picture(1), "<ima", "ge>")])) == 1
         with pytest.raises(kg.InvalidArgumentError, match=r"use engine\.tokenize"):
             engine.tokenizer.encode_chat(chat)
+
+
+@pytest.mark.parametrize("options", [{"patch_size": 8}, {"merge_size": 1}])
+async def test_an_image_that_the_models_own_code_rejects_is_the_callers_error(options):
+    chat = [user(picture(1, 90, 70), "What?")]
+    async with new_engine("qwen3_vl") as engine:
+        bad, good = await asyncio.gather(
+            engine.generate(kg.Chat(chat, processor_kwargs=options), GREEDY),
+            engine.generate(chat, GREEDY),
+            return_exceptions=True,
+        )
+    assert isinstance(bad, kg.InvalidArgumentError)
+    assert "rejects an image of 90 x 70 pixels" in str(bad)
+    assert [good.outputs[0].token_ids] == stock_answers(*stock("qwen3_vl"), chat, GREEDY.max_tokens)
+
+
+async def test_a_tower_that_lacks_memory_is_no_fault_of_the_image(monkeypatch):
+    tower = type(stock("qwen3_vl")[0].get_encoder("image"))
+    async with new_engine("qwen3_vl") as engine:
+        await engine.media(chat := [user(picture(1))])
+        monkeypatch.setattr(tower, "forward", lambda *_, **__: torch.empty(1 << 60))
+        with pytest.raises(kg.ModelError, match="memory"):
+            await engine.generate(chat, GREEDY)
 
 
 def decoder_takes_more(model):

@@ -72,6 +72,10 @@ class Converter:
                 self._add_module(name, path, tensors)
             elif found := self._find_expert(name, tensors):
                 separate[found[0]][found[1:]] = name, tensors.factors[0]
+            elif self._targets.paths.is_like_a_towers(name):
+                raise UnsupportedAdapterError(
+                    f"the model has no {name}: it is another model, or its tower is not loaded"
+                )
             else:
                 raise UnsupportedAdapterError(f"it is for another model: this one has no {name}")
         for path, parts in separate.items():

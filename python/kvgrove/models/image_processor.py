@@ -7,8 +7,10 @@ that repeats its images processes none.
 
 import hashlib
 import json
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,8 +18,13 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove.cache.inputs import Media
-from kvgrove.errors import InvalidArgumentError, RequestTooLargeError, UnsupportedModelError
-from kvgrove.images import Image, PromptImage, PromptImages
+from kvgrove.errors import (
+    InvalidArgumentError,
+    KVGroveError,
+    RequestTooLargeError,
+    UnsupportedModelError,
+)
+from kvgrove.images import Image, PromptImage, PromptImages, RejectedImageError
 from kvgrove.models.identity import tensor_digest
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.params import Chat
@@ -34,6 +41,8 @@ Salt: TypeAlias = str | bytes | None
 _LAYOUT_CACHE_TOKENS = 1 << 22
 _INPUT_CACHE_BYTES = 512 << 20
 _ONE_IMAGE = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]
+_DEVICE_FAULT = re.compile("alloc|memory|cuda|cublas|cudnn", re.IGNORECASE)
+"""torch raises a plain `RuntimeError` for some of these, as it does for a wrong shape."""
 
 
 class _Layout(NamedTuple):
@@ -134,7 +143,9 @@ class ImageProcessor:
             raise InvalidArgumentError("the model's processor gives an image no tokens")
         start, end = found[0], found[-1] + 1
         shifts = None
-        if (positions := self._encoder.positions(inputs)) is not None:
+        with blaming(image):
+            positions = self._encoder.positions(inputs)
+        if positions is not None:
             shifts = (positions - np.arange(len(tokens)))[:, start : end + 1]
         # What the tower gets covers the pixels, the options and the processor's own code. The
         # tensors of the prompt around the image are left out, since the template decides those.
@@ -195,6 +206,23 @@ class ImageProcessor:
         if len(remaining) or len(placed) < len(images):
             raise InvalidArgumentError("the prompt's image tokens do not match its images")
         return tuple(placed)
+
+
+@contextmanager
+def blaming(image: Image) -> Iterator[None]:
+    """Put an error of the model's own code down to an image, since others have passed the check."""
+    try:
+        yield
+    except (KVGroveError, torch.OutOfMemoryError):
+        raise
+    except (LookupError, RuntimeError, ValueError) as error:
+        if _DEVICE_FAULT.search(str(error)):
+            raise
+        width, height = image.size
+        raise RejectedImageError(
+            f"the model rejects an image of {width} x {height} pixels, as its processor gives it: "
+            f"{error}"
+        ) from error
 
 
 def _runs(positions: NDArray[np.intp]) -> list[tuple[int, int]]:

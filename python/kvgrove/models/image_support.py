@@ -8,7 +8,7 @@ import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -24,16 +24,13 @@ from kvgrove.models import loader
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.identity import ModelDigest, json_digest, tensor_digests
 from kvgrove.models.image_check import check_images, noise_image
-from kvgrove.models.image_processor import ImageProcessor, Salt
+from kvgrove.models.image_processor import ImageProcessor, Salt, blaming
 from kvgrove.models.image_text import graft_language_model, takes_images
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.models.vision import ImageInputs, VisionEncoder
 from kvgrove.models.weights import shallow_copy
 from kvgrove.params import Chat
 from kvgrove.utils import LRUCache, needing
-
-if TYPE_CHECKING:
-    pass
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _FEATURE_CACHE_BYTES = 512 << 20
@@ -68,7 +65,8 @@ class ImageSupport:
             encoder = copy.copy(encoder)
             adapter, encoder.module = adapted
         if (features := self._features.get(key := (salt, adapter, image.media.digest))) is None:
-            features = encoder.encode(self.processor.tower_inputs(image, salt))
+            with blaming(image.image):
+                features = encoder.encode(self.processor.tower_inputs(image, salt))
             if features.isfinite().all():
                 self._features.put(key, features, features.nbytes)
         return features

@@ -19,6 +19,7 @@ from kvgrove.batch import RunnerFailure, RunnerOutput
 from kvgrove.config import SchedulerConfig
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.errors import CacheFullError, ModelError, RequestTooLargeError, ResourceError
+from kvgrove.images import RejectedImageError
 from kvgrove.outputs import Output
 from kvgrove.request import Batch, Request, RequestStatus, SequenceState
 from kvgrove.resources.base import ResourceManager
@@ -515,7 +516,10 @@ class Scheduler:
             self._suspects += [set(requests[half:]), set(requests[:half])]
             return
         for request in requests:
-            self._fail(request, _caused(ModelError, "the model", failure.error), failure.error)
+            if isinstance(cause := failure.error, RejectedImageError):
+                self._fail(request, cause, cause.__cause__)
+            else:
+                self._fail(request, _caused(ModelError, "the model", cause), cause)
 
     # Ending
 

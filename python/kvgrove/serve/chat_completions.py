@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
+from kvgrove.images import ImageDetail
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import Delta, Output
 from kvgrove.params import Chat
@@ -20,7 +21,6 @@ from kvgrove.serve.protocol import (
     Count,
     Fields,
     Function,
-    ImageDetail,
     Json,
     effort_variables,
     new_id,

@@ -49,9 +49,6 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Stops = Annotated[list[Stop], Field(max_length=32, fail_fast=True)]
 ResponseId = Annotated[str, Field(max_length=256)]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
-ImageDetail = Literal["auto", "high", "original"]
-"""The model's processor decides an image's size, so a request for a low one is refused."""
-
 ConversationName = Annotated[
     str, AfterValidator(lambda name: name and blake2b(name.encode(), digest_size=16).hexdigest())
 ]

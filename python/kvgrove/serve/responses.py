@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from kvgrove.images import ImageDetail
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import Result
 from kvgrove.params import Chat
@@ -18,7 +19,6 @@ from kvgrove.serve.protocol import (
     Count,
     Fields,
     Function,
-    ImageDetail,
     Json,
     OutputFormat,
     ProtocolRequest,
