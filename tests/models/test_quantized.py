@@ -28,6 +28,8 @@ for library in "bitsandbytes", "compressed_tensors", "torchao":
 
 PROMPTS = [random_tokens(9, seed=seed) for seed in range(6)]
 FP8 = torch.float8_e4m3fn
+ONLY_WEIGHTS = ("fp8", "ct-w4a16", "ct-w8a16", "ct-mxfp4", "ao-fp8")
+"""These formats round no activations."""
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,7 @@ class Oracle:
 
     Where activations are rounded, a last bit now and then tips one over, after which the sequence
     differs by the format's own noise. So half of the answers must be exact, and all must be near.
+    Where none are rounded, pass `exact=len(PROMPTS)`.
     """
 
     def __init__(self, model, by_token=False, exact=3):
@@ -77,13 +80,14 @@ class Oracle:
     def check(self, results):
         """Return the shortest hit."""
         errors = self.errors(results)
-        assert (errors < 1e-3).sum() >= self._exact, errors
+        assert (errors < 1e-4).sum() >= self._exact, errors
         assert errors.max() < 1, errors
         return min(result.cached_tokens for result in results)
 
 
 async def assert_equals_stock(folder, reference, store, exact=3):
     """Run the folder cold and on a hit, and then a model that has been used, from the store."""
+    exact = len(PROMPTS) if folder.name.startswith(ONLY_WEIGHTS) else exact
     oracle = Oracle(reference, by_token="outliers" in folder.name, exact=exact)
     async with new_engine(folder, store) as engine:
         assert oracle.check(await ask(engine)) == 0
@@ -98,6 +102,44 @@ async def assert_equals_stock(folder, reference, store, exact=3):
 )
 async def test_a_format_equals_stock(name, checkpoint, tmp_path):
     await assert_equals_stock(checkpoint(name), stock(checkpoint(name)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [
+        ("fp8", "k_proj.weight_scale_inv"),
+        ("ct-fp8-kv", "v_scale"),
+        ("bnb-nf4", "k_proj.weight.nested_absmax"),
+    ],
+)
+async def test_a_scale_that_is_a_hundredth_off_shows_and_misses_the_store(
+    name, scale, checkpoint, tmp_path
+):
+    folder, store = shutil.copytree(checkpoint(name), tmp_path / "copy"), tmp_path / "store"
+    await answers(new_engine(folder, store))
+    edit_tensors(folder, lambda tensors: tensors[f"model.layers.1.self_attn.{scale}"].mul_(1.01))
+    results = await answers(new_engine(folder, store))
+    assert Oracle(stock(folder)).check(results) == 0
+    with pytest.raises(AssertionError):
+        Oracle(stock(checkpoint(name))).check(results)
+
+
+async def test_a_quantized_head_and_a_layer_too_narrow_to_pack(tmp_path):
+    """Only a prompt's last chunk gives the head any rows. Each gate has four outputs."""
+    model = tiny_model("qwen3_5_text", **SIZES)
+    quantized.save_bitsandbytes(tmp_path, model, load_in_4bit=True, llm_int8_skip_modules=[])
+    reference = stock(tmp_path)
+    assert reference.lm_head.weight.itemsize == 1
+    for part in reference.modules():
+        if getattr(part, "out_features", None) == 4:
+            part.support_avx512bf16_for_cpu = False
+    scheduler = kg.SchedulerConfig(max_step_tokens=6)
+    Oracle(reference).check(await answers(new_engine(tmp_path, scheduler=scheduler)))
+
+
+async def test_a_quantized_router_that_is_a_linear_layer_of_its_own_kind(tmp_path):
+    quantized.save("ao-int8", tmp_path, "llama4_text")
+    Oracle(stock(tmp_path), exact=len(PROMPTS)).check(await answers(new_engine(tmp_path)))
 
 
 def wipe(model):
@@ -283,6 +325,31 @@ async def test_an_fp8_checkpoints_kv_scales_go_to_their_layers(names, pair, tmp_
     assert found != texts(await answers(new_engine(model, kv_dtype=FP8)))
 
 
+def shard(folder):
+    """Name the weights as Qwen publishes them, and leave an earlier save's shard beside them."""
+    name = "model.safetensors-00001-of-00001.safetensors"
+    weight_map = dict.fromkeys(load_file(folder / "model.safetensors"), name)
+    (folder / "model.safetensors").rename(folder / name)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    stale = {"model.layers.0.self_attn.k_scale": torch.tensor(9.0)}
+    save_file(stale, folder / "model-00001-of-00002.safetensors")
+
+
+def test_scales_and_codes_are_looked_for_in_the_files_that_the_index_names(tmp_path):
+    extra = {"model.layers.0.self_attn.kv_scale": torch.tensor(0.5)}
+    quantized.save_fp8(tmp_path / "fp8", tiny_model("llama"), extra)
+    shard(tmp_path / "fp8")
+    assert load(tmp_path / "fp8")[0].kv_scales == [(0.5, 0.5), (1, 1)]
+
+    tiny_model("llama").save_pretrained(folder := tmp_path / "unnamed")
+    name = "model.layers.0.mlp.up_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: tensors[name].to(FP8)}))
+    shard(folder)
+    with pytest.raises(kg.UnsupportedModelError, match="is in F8"):
+        load(folder)
+
+
 def test_a_kv_scale_of_zero_is_refused(tmp_path):
     extra = {"model.layers.0.self_attn.k_scale": torch.tensor(0.0)}
     quantized.save_fp8(tmp_path, tiny_model("llama"), extra)
@@ -299,7 +366,11 @@ def test_one_dynamic_scale_for_a_whole_step_is_refused(tmp_path):
         (quantized.save_compressed, "W8A16", dynamic),
     ]
     for index, (save, *settings) in enumerate(savers):
-        save(tmp_path / str(index), tiny_model("llama", **SIZES), *settings)
+        model = tiny_model("llama", **SIZES, attention_bias=True, mlp_bias=True)
+        for name, weight in model.named_parameters():
+            if name.endswith("bias"):  # Beside so large a bias, the other tokens' effect is small.
+                weight.data.fill_(1000)
+        save(tmp_path / str(index), model, *settings)
         with pytest.raises(kg.UnsupportedModelError, match="one scale for all tokens"):
             new_engine(tmp_path / str(index))
 

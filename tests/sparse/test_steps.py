@@ -118,6 +118,29 @@ def test_scores_are_bounded_and_ties_go_to_the_earlier_key():
     assert max(sizes) <= 2**20 < sum(sizes)
 
 
+@pytest.mark.parametrize("window", [None, 1, 5, 21])
+def test_each_token_of_a_chunk_selects_within_its_own_window(device, window):
+    cache = new_cache([kg.Indexer(1, torch.float32, window=window)], device, 128)
+    cache.kv(0)[0].fill_(math.nan)
+    values = torch.randperm(90, generator=torch.Generator().manual_seed(0)).float().to(device) + 1
+
+    def score(tokens, keys):
+        assert keys.isfinite().all()
+        return keys.mT.expand(-1, tokens.zero_().shape[1], -1)
+
+    with cache.open(range(90)) as seq:
+        for count in 40, 1, 30, 19:
+            with cache.prepare([seq], [count]) as step:
+                step.write(0, values[step.positions, None])
+                for end, (chosen,) in zip(
+                    step.positions + 1, step.select(0, score, 1), strict=True
+                ):
+                    first = max(0, end - (window or end))
+                    assert chosen == first + values[first:end].argmax()
+                assert step.select(0, score, 1).min() >= 0
+                step.commit()
+
+
 def test_a_token_attends_once_to_each_index_that_it_sees():
     cache = new_cache([kg.Latent(1, 1, window=2)])
     values = torch.tensor([1.0, 2.0, 4.0, 8.0]).view(4, 1, 1)
@@ -142,7 +165,8 @@ MISUSE = {
     "k has the shape": lambda step: step.write(0, torch.ones(3, 3)),
     "a row for each of the step's 3": lambda step: step.write(0, ONES[:2]),
     "takes no v": lambda step: step.write(0, ONES, ONES),
-    "is written by layer 2": lambda step: step.write(1, ONES),
+    "so use layer 2": lambda step: step.write(1, ONES),
+    "first of Indexer.pooled": lambda step: (step.write(2, ONES), step.gather(1, ZEROS)),
     "has no attention": lambda step: step.attend(0, Q, Q),
     "layer 3 is not an Indexer": lambda step: step.gather(3, ZEROS),
     "before it is read": lambda step: step.gather(2, ZEROS),

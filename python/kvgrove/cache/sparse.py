@@ -15,6 +15,7 @@ import torch
 
 from kvgrove import checks
 from kvgrove.cache.history import History
+from kvgrove.cache.inputs import require_dense
 from kvgrove.cache.metadata import AttentionMetadata
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 from kvgrove.kernels.sparse import attend_gathered, read_kv, read_vectors, write_vectors
@@ -49,14 +50,18 @@ class SparseStep(History):
             raise InvalidArgumentError(f"layer {index} is not an Indexer")
         return found
 
-    def _checked_keys(self, layer: int, k: object, v: object) -> torch.Tensor:
+    def _public_indexer(self, layer: int) -> Indexer:
         indexer, later = self.indexer(layer), self._pool.layers[layer + 1 : layer + 2]
-        if v is not None:
-            raise InvalidArgumentError(f"layer {layer} is an Indexer, which takes no v")
         if any(isinstance(each, Indexer) and each.group_size > 1 for each in later):
             raise InvalidArgumentError(
-                f"layer {layer} is the first of Indexer.pooled, and is written by layer {layer + 1}"
+                f"layer {layer} is the first of Indexer.pooled, so use layer {layer + 1} instead"
             )
+        return indexer
+
+    def _checked_keys(self, layer: int, k: object, v: object) -> torch.Tensor:
+        indexer = self._public_indexer(layer)
+        if v is not None:
+            raise InvalidArgumentError(f"layer {layer} is an Indexer, which takes no v")
         keys = self._checked_rows("k", k, (indexer.dtype,))
         if keys.shape[1] != indexer.dim:
             raise InvalidArgumentError(
@@ -91,9 +96,13 @@ class SparseStep(History):
 
     def gather(self, layer: int, tokens: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         """Return `[n, m, dim]` keys for `[n]` tokens, with zeros where a token does not see one."""
+        return self._read(layer, tokens, indices, self._sees(layer, tokens, indices))
+
+    def _read(
+        self, layer: int, tokens: torch.Tensor, indices: torch.Tensor, is_seen: torch.Tensor
+    ) -> torch.Tensor:
         indexer, location = self.indexer(layer), self._pool.locations[layer]
         own, size = self.positions[tokens, None], indexer.group_size
-        is_seen = self._sees(layer, tokens, indices)
         if size == 1:
             slots = self.slots(location.group, tokens, torch.where(is_seen, indices, own))
             keys = read_vectors(location.pages, slots, indexer.dim)
@@ -114,9 +123,14 @@ class SparseStep(History):
 
     def keys_before(self, layer: int, tokens: torch.Tensor, context: int) -> torch.Tensor:
         """Return all the keys that each run of a `QueryBatch` sees, padded with zeros."""
-        count = -(-context // self.indexer(layer).group_size)
+        indexer, last = self.indexer(layer), tokens[:, -1]
+        count = -(-context // indexer.group_size)
         indices = torch.arange(count, device=tokens.device).expand(len(tokens), -1)
-        return self.gather(layer, tokens[:, -1], indices)
+        is_seen = self._sees(layer, last, indices)
+        if indexer.window:  # The run's earlier tokens see further back than its last.
+            first = self.positions[tokens[:, :1]] - indexer.window + 1
+            is_seen = (indices >= first) & (indices <= self.positions[last, None])
+        return self._read(layer, last, indices, is_seen)
 
     def select(self, layer: int, score: Scorer, top_k: int) -> torch.Tensor:
         if not callable(score):
@@ -125,9 +139,11 @@ class SparseStep(History):
         selected = self._tokens.new_full((len(self._tokens), top_k), -1, dtype=torch.int32)
         for tokens, context in self.batches(self.indexer(layer).group_size):
             keys = self.keys_before(layer, tokens, context)
-            scores, shape = score(tokens, keys), (*tokens.shape, keys.shape[1])
+            # Later layers use the same batches, so `score` must not be able to change them.
+            scores, shape = score(tokens.clone(), keys), (*tokens.shape, keys.shape[1])
             if not isinstance(scores, torch.Tensor) or not scores.is_floating_point():
                 raise ArgumentTypeError("score must return a floating-point Tensor")
+            require_dense("the result of score", scores)
             if scores.shape != shape or scores.device != keys.device:
                 raise InvalidArgumentError(
                     f"score returned {tuple(scores.shape)} on {scores.device}, not "
@@ -135,6 +151,7 @@ class SparseStep(History):
                 )
             flat, candidates = tokens.flatten(), torch.arange(shape[2], device=keys.device)
             is_seen = self._sees(layer, flat, candidates)
+            scores = scores.float() if scores.itemsize == 1 else scores  # FP8 cannot be sorted.
             scores = scores.detach().flatten(0, 1).masked_fill(~is_seen, -math.inf)
             # A stable sort gives ties to the earlier key, however the step is batched.
             best, indices = (x[:, :top_k] for x in scores.sort(descending=True, stable=True))
@@ -213,7 +230,7 @@ class SparseStep(History):
         return is_seen
 
     def _readable(self, layer: int) -> int:
-        self.indexer(layer)
+        self._public_indexer(layer)
         if int(layer) not in self._written:
             raise InvalidArgumentError(f"layer {layer} must be written in a step before it is read")
         return int(layer)

@@ -25,14 +25,16 @@ _UNDERSTOOD = {
     *_KV_HEADS,
     *_HEAD_DIM,
     *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
-    *("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "qk_head_dim", "v_head_dim"),
-    *("multi_query", "multi_query_attention"),
+    *("kv_lora_rank", "v_head_dim", "multi_query", "multi_query_attention"),
 }
+_OF_LATENTS = {"qk_rope_head_dim", "qk_nope_head_dim", "qk_head_dim"}
+"""These are understood only beside a `kv_lora_rank`."""
 
 _OTHER_STATE = re.compile(
     r"mamba|ssm|conv|recurren|rwkv|linear_(att|key|value|num|head)|lightning|hybrid|state_size"
     r"|d_state|index|compress|sparse_att|sparse_config|window|swa|local_att|chunk|(^|_)kv(_|$)|cla$"
     r"|key_value|query_group|head_kv|head_dim|head_size|cross_|loop|ut_steps|per_layer"
+    r"|(^|_)d(im)?_head$|per_head|local_heads"
     r"|(layer|block|attn|attention|mixer)s?_(types?|pattern|configs?|layers|period|interval)"
 )
 _NO_STATE = re.compile(r"token|^(mlp|moe|ffn|vision|audio|image)_|convert")
@@ -50,8 +52,12 @@ def context_from_fields(fields: dict[str, Any]) -> int | None:
 
 def layers_from_fields(fields: dict[str, Any]) -> tuple[Layer, ...]:
     """Return full or sliding layers, of K and V or of latents. Refuse all else."""
+    is_masked = "ForMaskedLM" in str(fields.get("architectures"))
+    if is_masked or any(fields.get(name) is False for name in ("is_causal", "causal")):
+        raise UnsupportedModelError("it is not a causal language model")
+    understood = _UNDERSTOOD | _OF_LATENTS if fields.get("kv_lora_rank") else _UNDERSTOOD
     for name, value in fields.items():
-        is_suspect = name not in _UNDERSTOOD and _OTHER_STATE.search(name)
+        is_suspect = name not in understood and _OTHER_STATE.search(name)
         if value and is_suspect and not _NO_STATE.search(name):
             raise UnsupportedModelError(f"its {name!r} may change what the layers keep")
     depth = _required(fields, _DEPTH)

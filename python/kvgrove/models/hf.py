@@ -21,7 +21,7 @@ import torch
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
-from kvgrove.models import gpu_fused, query_scaling, sparse
+from kvgrove.models import gpu_fused, quantized_layers, query_scaling, sparse
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
@@ -70,6 +70,7 @@ def redirect(module: "PreTrainedModel") -> None:
     for mixer in find_mixers(module):
         vars(mixer.module)["forward"] = partial(_mix, mixer)
     query_scaling.redirect(module)
+    quantized_layers.skip_empty_inputs(module)
     sparse.redirect(module, _current_handler)
     for part in module.modules():
         if _can_fold(part):

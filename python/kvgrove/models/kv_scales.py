@@ -23,12 +23,12 @@ Scales: TypeAlias = dict[tuple[int, str], float]
 """By a decoder layer's index, and "k" or "v"."""
 
 
-def read_kv_scales(folder: Path) -> Scales:
+def read_kv_scales(files: Sequence[Path]) -> Scales:
     """Return the scales in a checkpoint's files. transformers drops most of them as it loads."""
     from safetensors import safe_open
 
     scales: Scales = {}
-    for path in (*folder.glob("model.safetensors"), *folder.glob("model-*.safetensors")):
+    for path in files:
         with safe_open(path, "pt") as file:
             for match in filter(None, map(KV_SCALE.match, sorted(file.keys()))):
                 for kind in match["kind"] or match["projection"]:

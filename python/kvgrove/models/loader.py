@@ -240,16 +240,29 @@ def read_module(
             )
     with checking(name):
         refuse_quantized(module)
-        file = find_file(name, revision, "config.json")
-        folder = file.parent if file else Path(name)
-        refuse_lost_scales(folder, method, set(report["unexpected_keys"]))
-        kv_scales = {} if method == "compressed-tensors" else read_kv_scales(folder)
+        files = _safetensors_files(name, revision, config)
+        refuse_lost_scales(files, method, set(report["unexpected_keys"]))
+        kv_scales = {} if method == "compressed-tensors" else read_kv_scales(files)
         if method in LIBRARY_METHODS:  # It is on the device, and on the CPU it maps the files.
             return replicate(module, None, dtype, share=device.type != "cpu"), kv_scales
         # transformers maps the files. Replacing one tensor at a time keeps the peak at one copy.
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.to(device, copy=True)
     return module, kv_scales
+
+
+def _safetensors_files(name: str, revision: str | None, config: "PreTrainedConfig") -> list[Path]:
+    """Return the files that transformers has loaded. Shards can have any names."""
+    found = find_file(name, revision, "config.json")
+    folder = found.parent if found else Path(name)
+    named = getattr(config, "transformers_weights", None)
+    for file in [named] if named else ["model.safetensors", "model.safetensors.index.json"]:
+        if file.endswith(".safetensors") and (folder / file).is_file():
+            return [folder / file]
+        if file.endswith(".json") and (folder / file).is_file():
+            shards = json.loads((folder / file).read_bytes())["weight_map"].values()
+            return [folder / shard for shard in sorted(set(shards))]
+    return []
 
 
 def _has_tokenizer(name: str, revision: str | None) -> bool:

@@ -109,7 +109,7 @@ def runs_fp8(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def refuse_lost_scales(folder: "Path", method: str | None, dropped: set[str]) -> None:
+def refuse_lost_scales(files: "list[Path]", method: str | None, dropped: set[str]) -> None:
     """transformers casts 8-bit weights in silence, and drops scales whatever they are called."""
     from safetensors import safe_open
 
@@ -117,7 +117,7 @@ def refuse_lost_scales(folder: "Path", method: str | None, dropped: set[str]) ->
         is_harmless = KV_SCALE.search(key) or _ACTIVATION_SCALE.search(key)
         if not is_harmless and f"{key.rpartition('.')[0]}.weight" not in dropped:
             raise _quantized_error(f"{method or 'an unnamed method'}, whose {key} is not applied")
-    for path in (*folder.glob("model.safetensors"), *folder.glob("model-*.safetensors")):
+    for path in files:
         with safe_open(path, "pt") as file:
             for key in sorted(set(file.keys()) - dropped):
                 if _EXPERTS_GLOBAL_SCALE.search(key):

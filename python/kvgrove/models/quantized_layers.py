@@ -9,6 +9,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,9 @@ _FP8_HOMES = (
 
 _INT8_STATE = ("CB", "SCB", "threshold", "has_fp16_weights", "force_no_igemmlt")
 """The rest of bitsandbytes' `MatmulLtState` is left over from the last call."""
+
+_PACKED_ROWS = 32
+"""bitsandbytes can pack a 4-bit weight for the CPU only if its rows are a multiple of this."""
 
 _NOT_SETTINGS = {
     *("forward", "extra_repr", "_save_to_state_dict", "_hf_quantized_needs_local_tp"),
@@ -180,11 +184,13 @@ def prepare_layers(module: "PreTrainedModel", dtype: torch.dtype) -> None:
             # bitsandbytes' own undoes the CPU's packing, and rounds the scales again in doing so.
             plain = torch.nn.Module._save_to_state_dict  # noqa: SLF001
             vars(part)["_save_to_state_dict"] = MethodType(plain, part)
+        if getattr(part, "support_avx512bf16_for_cpu", False) and part.out_features % _PACKED_ROWS:
+            vars(part)["support_avx512bf16_for_cpu"] = False  # Its first call would raise.
         if _is_int8_linear(part):
             _split_outliers_by_token(part)
         if is_quantized(part) and _shares_a_scale(part, dtype, module.device):
             raise UnsupportedModelError(
-                f"{path} quantizes its input with one scale for all tokens of a step, so an answer "
+                f"{path} rounds activations with one scale for all tokens of a step, so an answer "
                 "would depend on other requests: use static scales, or one for each token"
             )
 
@@ -242,16 +248,38 @@ def _int8_by_token(part: Any, x: torch.Tensor) -> torch.Tensor:
     return torch.add(y, (x * is_outlier)[..., columns] @ weights.to(x.dtype).T)
 
 
+def _is_linear(part: torch.nn.Module) -> bool:
+    """A model's own subclass, such as Llama 4's router, may take and return anything."""
+    is_own = type(part).forward.__module__.startswith("transformers.models.")
+    return isinstance(part, torch.nn.Linear) and not (is_own or hasattr(part, "n_groups"))
+
+
+def skip_empty_inputs(module: "PreTrainedModel") -> None:
+    """Keep a step that wants no logits from a quantized head, whose kernel may end the process."""
+    head = module.get_output_embeddings() if has_quantized_layers(module) else None
+    for part in head.modules() if head is not None else ():
+        if is_quantized(part) and _is_linear(part):
+            vars(part)["forward"] = partial(_unless_empty, part.forward, part.out_features)
+
+
+def _unless_empty(forward: Any, outputs: Any, x: torch.Tensor) -> Any:
+    return forward(x) if x.numel() else x.new_empty(*x.shape[:-1], outputs)
+
+
 def _shares_a_scale(part: Any, dtype: torch.dtype, device: torch.device) -> bool:
     """Call a linear layer, which is also its first call. Other layers only say what they do."""
-    if isinstance(part, torch.nn.Linear) and not hasattr(part, "n_groups"):
+    scheme = vars(part).get("quantization_scheme")
+    for side in "input_activations", "output_activations":
+        rounding = getattr(scheme, side, None)
+        if rounding and rounding.dynamic and rounding.strategy == "tensor":
+            return True
+    if _is_linear(part):
         generator = torch.Generator().manual_seed(0)
         x = torch.randn(1, 2, part.in_features, generator=generator, device="cpu").to(device, dtype)
         beside_large = torch.cat((x[:, :1], 99 * x[:, 1:]), dim=1)
         first, second = (part.forward(rows)[0, 0].float() for rows in (x, beside_large))
-        return bool((first - second).abs().mean() > 0.01 * first.abs().mean())
-    if inputs := getattr(vars(part).get("quantization_scheme"), "input_activations", None):
-        return bool(inputs.dynamic and inputs.strategy == "tensor")
+        product = first if part.bias is None else first - part.bias
+        return bool((first - second).abs().mean() > 0.01 * product.abs().mean())
     return any(
         type(getattr(getattr(weight, "act_quant_kwargs", None), "granularity", None)).__name__
         == "PerTensor"
