@@ -4,7 +4,7 @@ import pytest
 
 import kvgrove as kg
 from kvgrove.models.loader import load
-from tests.images.tiny import tiny_image_model
+from tests.images.tiny import tiny_image_model, tiny_processor
 from tests.tiny import stock_greedy
 
 PROMPT = list(range(3, 60))
@@ -34,3 +34,15 @@ def test_the_option_leaves_the_tower_out_and_the_users_model_whole(tmp_path):
     for source in tmp_path, stock:
         model, _ = load(source, language_model_only=True)
         assert model.module.num_parameters() == expected < stock.num_parameters()
+
+
+async def test_text_gets_the_same_tokens_with_and_without_the_tower(tmp_path):
+    """LLaVA's template leaves out the BOS token, which its processor adds."""
+    stock = tiny_image_model("llava")
+    stock.save_pretrained(tmp_path)
+    (processor := tiny_processor("llava")).save_pretrained(tmp_path)
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    [expected] = processor.apply_chat_template([chat], add_generation_prompt=True, tokenize=True)
+    for only in False, True:
+        engine = kg.Engine.from_pretrained(tmp_path, language_model_only=only)
+        assert await engine.tokenize(chat) == expected

@@ -161,3 +161,19 @@ async def test_a_text_model_refuses_images():
     async with kg.Engine.from_pretrained(tiny_model("llama"), cache=CACHE) as engine:
         with pytest.raises(kg.InvalidArgumentError, match="a model of text alone"):
             await engine.generate([user(picture(1))])
+
+
+async def test_a_chats_token_ids_do_not_run_without_its_image():
+    async with new_engine("qwen3_vl") as engine:
+        token_ids = await engine.tokenize([user(picture(1), "What is this?")])
+        with pytest.raises(kg.InvalidArgumentError, match="placeholders of an image"):
+            await engine.generate(token_ids, GREEDY)
+
+
+def test_options_for_images_are_not_ignored_where_there_are_none():
+    for model, options in (
+        (tiny_model("llama"), {}),
+        (tiny_image_model("qwen3_vl"), {"language_model_only": True}),
+    ):
+        with pytest.raises(kg.InvalidArgumentError, match="processor_kwargs are for images"):
+            kg.Engine.from_pretrained(model, processor_kwargs={"size": 1}, **options)

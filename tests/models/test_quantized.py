@@ -7,6 +7,7 @@ import asyncio
 import json
 import shutil
 import sys
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -350,11 +351,12 @@ def test_scales_and_codes_are_looked_for_in_the_files_that_the_index_names(tmp_p
         load(folder)
 
 
-def test_a_kv_scale_of_zero_is_refused(tmp_path):
+def test_a_kv_scale_of_zero_is_refused_only_where_it_would_be_used(tmp_path):
     extra = {"model.layers.0.self_attn.k_scale": torch.tensor(0.0)}
     quantized.save_fp8(tmp_path, tiny_model("llama"), extra)
-    with pytest.raises(kg.UnsupportedModelError, match=r"k_scale is 0\.0"):
-        new_engine(tmp_path)
+    kg.Engine.from_pretrained(tmp_path, cache=(config := kg.CacheConfig(max_tokens=256)))
+    with pytest.raises(kg.UnsupportedModelError, match="KV scales cannot be used"):
+        kg.Engine.from_pretrained(tmp_path, cache=replace(config, kv_dtype=torch.float8_e4m3fn))
 
 
 def test_one_dynamic_scale_for_a_whole_step_is_refused(tmp_path):

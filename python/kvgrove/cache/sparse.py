@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 import torch
 
 from kvgrove import checks
-from kvgrove.cache.history import History
 from kvgrove.cache.inputs import require_dense
 from kvgrove.cache.metadata import AttentionMetadata
+from kvgrove.cache.slot_mapping import SlotMapping
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 from kvgrove.kernels.sparse import attend_gathered, read_kv, read_vectors, write_vectors
 from kvgrove.layers import Attention, Indexer, Latent, token_elements
@@ -34,7 +34,7 @@ _MAX_GATHERED = {"cpu": 1 << 22, "cuda": 1 << 26}
 """The most numbers of K, V and scores that attention holds at once, unless one query has more."""
 
 
-class SparseStep(History):
+class SparseStep(SlotMapping):
     """Does the work of `ForwardStep.select`, `gather`, and `attend` with a selection."""
 
     def __init__(self, metadata: AttentionMetadata, pool: KVPool) -> None:

@@ -219,17 +219,20 @@ class Engine:
             if tokenizer is None:
                 raise InvalidArgumentError("a chat template or a parser needs a tokenizer")
             tokenizer = tokenizer.configured(*chat_options)
-        if language_model_only:
-            model.image_refusal = "it was loaded with language_model_only"
-        else:
-            tokenizer = add_image_support(
-                model,
-                tokenizer,
-                name_or_folder,
-                revision,
-                processor,
-                image_options,
-                chat_options[0],
+        tokenizer = add_image_support(
+            model,
+            tokenizer,
+            name_or_folder,
+            revision,
+            processor,
+            image_options,
+            chat_options[0],
+            language_model_only,
+        )
+        if model.images is None and image_options:
+            raise InvalidArgumentError(
+                "processor_kwargs are for images, which this model does not take: "
+                f"{model.image_refusal}"
             )
         return cls(
             model,
@@ -380,7 +383,7 @@ class Engine:
         """Return the token ids that `generate` would run on. Long text is tokenised in a thread.
 
         Without `add_special_tokens`, a text gets no BOS or the like. A chat has its template's.
-        Images are processed once for each `salt`.
+        Images are processed once for each `salt`. The ids have only their placeholders.
         """
         checks.instance("add_special_tokens", add_special_tokens, bool)
         tokens, _ = await self._input_processor.tokenize_with_media(

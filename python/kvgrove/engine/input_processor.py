@@ -131,6 +131,8 @@ class InputProcessor:
                 decoding = replace(decoding, grammar=grammar)
         if not len(tokens := await self.tokenize(prompt)):
             raise InvalidArgumentError("the prompt is empty: it needs at least one token")
+        if images is None:
+            self._refuse_bare_placeholders(tokens)
         room = checks.MAX_TOKEN if self.max_context is None else self.max_context - len(tokens)
         if room < 0:
             raise RequestTooLargeError(
@@ -240,6 +242,16 @@ class InputProcessor:
                 await self._run(support.check, self._model)
             self._require_images()
         return prompt
+
+    def _refuse_bare_placeholders(self, tokens: NDArray[np.int32]) -> None:
+        """Raise for the ids of a chat whose images were lost. A lone placeholder may be sampled."""
+        if isinstance(self._model, TransformersModel) and self._model.images is not None:
+            is_placeholder = tokens == self._model.images.encoder.placeholder
+            if (is_placeholder[1:] & is_placeholder[:-1]).any():
+                raise InvalidArgumentError(
+                    "the prompt has the placeholders of an image, but no image: send the chat "
+                    "with its images, and not its token ids"
+                )
 
     def _require_images(self) -> ImageSupport:
         model, reason = self._model, "only a model from from_pretrained can"

@@ -41,7 +41,7 @@ class Converter:
     def convert(self, modules: Mapping[str, ModuleTensors]) -> Weights:
         if not modules:
             raise AdapterLoadError("it has no tensors")
-        in_towers = {name: own for name, own in modules.items() if self._is_towers(name, own)}
+        in_towers = {name: own for name, own in modules.items() if self._is_in_tower(name, own)}
         self._add_all({name: own for name, own in modules.items() if name not in in_towers})
         self._tie()
         self._require_complete()
@@ -72,7 +72,7 @@ class Converter:
                 self._add_module(name, path, tensors)
             elif found := self._find_expert(name, tensors):
                 separate[found[0]][found[1:]] = name, tensors.factors[0]
-            elif self._targets.paths.is_like_a_towers(name):
+            elif self._targets.paths.is_tower_name(name):
                 raise UnsupportedAdapterError(
                     f"the model has no {name}: it is another model, or its tower is not loaded"
                 )
@@ -83,14 +83,16 @@ class Converter:
             module = self._targets.parts[path]
             self._added[path] = expert_formats.join(module, parts, self._config)
 
-    def _is_towers(self, name: str, tensors: ModuleTensors) -> bool:
-        is_like = self._targets.paths.is_like_a_towers
+    def _is_in_tower(self, name: str, tensors: ModuleTensors) -> bool:
+        is_like = self._targets.paths.is_tower_name
         if (path := self._targets.paths.find(name)) is None:  # It may not have been loaded.
             return is_like(name)
         # A wrapper may have weights of its own for images, such as LLaVA's `image_newline`.
-        is_wrappers = tensors.weights and all(is_like(f"{path}.{key}") for key in tensors.weights)
+        belongs_to_wrapper = tensors.weights and all(
+            is_like(f"{path}.{key}") for key in tensors.weights
+        )
         return path in self._targets.towers or bool(
-            is_wrappers and path not in self._targets.usable
+            belongs_to_wrapper and path not in self._targets.usable
         )
 
     def _find_expert(self, name: str, tensors: ModuleTensors) -> tuple[str, int, str] | None:

@@ -123,8 +123,7 @@ class LoRALayers:
         towers = {
             path
             for path in parts
-            if (f"{path}.".startswith(roots) or paths.is_like_a_towers(path))
-            and not self._calls[path]
+            if (f"{path}.".startswith(roots) or paths.is_tower_name(path)) and not self._calls[path]
         }
         self.targets = Targets(
             paths,

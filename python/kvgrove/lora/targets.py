@@ -73,7 +73,7 @@ class ModulePaths:
         found = (self._by_rest.get(self.split(path)[1]) for path in (saved_path, renamed))
         return next(filter(None, found), None)
 
-    def is_like_a_towers(self, name: str) -> bool:
+    def is_tower_name(self, name: str) -> bool:
         return _TOWER.search(self.split(name)[1].partition(".")[0]) is not None
 
 

@@ -29,7 +29,7 @@ from kvgrove.models.image_text import language_modules
 from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
 from kvgrove.models.recurrent import Mixer, find_mixers
-from kvgrove.models.vision import ImageInputs, attend_both_ways
+from kvgrove.models.vision import ImageInputs, attend_bidirectional
 from kvgrove.models.weights import SharedWeights, replace_weights
 
 if TYPE_CHECKING:
@@ -273,7 +273,7 @@ class _StepHandler:
             by_token.append(options["indices"][0])
         output = self._step.run_eagerly(attend, *by_token)
         if self._step.images is not None:
-            attend_both_ways(self._step, layer, by_token[0], options, output)
+            attend_bidirectional(self._step, layer, by_token[0], options, output)
         return output
 
     def index(

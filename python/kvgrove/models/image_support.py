@@ -119,6 +119,7 @@ def add_image_support(
     processor: Any,
     options: Mapping[str, Any],
     chat_template: str | None,
+    language_model_only: bool,
 ) -> Tokenizer | None:
     """Let a model take images if it can. Return the tokenizer for text, which may gain a template.
 
@@ -128,14 +129,18 @@ def add_image_support(
     config = model.stock.config if name is None else loader.read_config(name, revision)
     if not takes_images(config):
         return tokenizer
+    if tokenizer and tokenizer.describe()["chat_template"]:
+        tokenizer = _with_bos(tokenizer)  # Text gets the same tokens whether or not images work.
+    if language_model_only:
+        model.image_refusal = "it was loaded with language_model_only"
+        return tokenizer
     parts = None
     with _refusing_images(model):
         if (processor := processor or load_processor(name, revision)) is None:
             raise ModelLoadError("a loaded model needs from_pretrained(model, processor=...)")
         with loader.checking(model.name):
             for_images = _with_template(tokenizer, processor, chat_template)
-            own = tokenizer and tokenizer.describe()["chat_template"]
-            if own in (None, chat_template, processor.chat_template):
+            if tokenizer and not tokenizer.describe()["chat_template"]:
                 tokenizer = for_images
             if name is None or type(config) is type(model.stock.config):
                 encoder = VisionEncoder(shallow_copy(model.stock), tower_id="")
@@ -168,12 +173,18 @@ def _with_template(tokenizer: Tokenizer | None, processor: Any, template: str | 
     if not template:
         raise UnsupportedModelError("it has no chat template: give the engine a chat_template")
     template = template["default"] if isinstance(template, dict) else template
-    configured = tokenizer.configured(template, None, None)
-    # Unlike a tokenizer, a processor adds the BOS token that a template leaves out.
-    first = configured.encode_chat([{"role": "user", "content": "a"}])[:1]
-    if (bos := processor.tokenizer.bos_token_id) in tokenizer.encode("")[:1] and first != [bos]:
-        return tokenizer.configured("{{ bos_token }}" + template, None, None)
-    return configured
+    return _with_bos(tokenizer.configured(template, None, None))
+
+
+def _with_bos(tokenizer: Tokenizer) -> Tokenizer:
+    """Unlike a tokenizer, a processor adds the BOS token that a chat template leaves out."""
+    described = tokenizer.describe()
+    bos, template = tokenizer.control_ids.get(described["bos_token"]), described["chat_template"]
+    if isinstance(template, str) and bos in tokenizer.encode("")[:1]:
+        with suppress(InvalidArgumentError):  # A template may take no such chat.
+            if tokenizer.encode_chat([{"role": "user", "content": "a"}])[:1] != [bos]:
+                return tokenizer.configured("{{ bos_token }}" + template, None, None)
+    return tokenizer
 
 
 def _add_towers(

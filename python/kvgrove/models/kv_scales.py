@@ -9,15 +9,15 @@ from typing import TypeAlias
 import torch
 
 from kvgrove.config import CacheConfig
-from kvgrove.errors import UnsupportedModelError
+from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
 from kvgrove.kernels.backend import FP8
 from kvgrove.layers import Latent, Layer
 
 KV_SCALE = re.compile(
-    r"^(?!.*\b(?:mtp|visual|vision|audio)).*?\b(?:layers|h)\.(?P<layer>\d+)\..*\b"
+    r"^(?!.*\b(?:mtp|visual|vision|audio)).*?\b(?:layers|h)\.(?P<layer>\d+)\.(?!.*\.\d+\.).*\b"
     r"(?:(?P<kind>k|v|kv)_scale|(?P<projection>k|v)_proj\.output_scale)$"
 )
-"""The names that vLLM reads, in the layers of the language model."""
+"""The names that vLLM reads, in the layers of the language model that attend just once."""
 
 Scales: TypeAlias = dict[tuple[int, str], float]
 """By a decoder layer's index, and "k" or "v"."""
@@ -32,9 +32,7 @@ def read_kv_scales(files: Sequence[Path]) -> Scales:
         with safe_open(path, "pt") as file:
             for match in filter(None, map(KV_SCALE.match, sorted(file.keys()))):
                 for kind in match["kind"] or match["projection"]:
-                    scales[int(match["layer"]), kind] = _largest(
-                        match[0], file.get_tensor(match[0])
-                    )
+                    scales[int(match["layer"]), kind] = _largest(file.get_tensor(match[0]))
     return scales
 
 
@@ -46,15 +44,13 @@ def module_kv_scales(module: torch.nn.Module) -> Scales:
         if rounding and (rounding.type, rounding.num_bits) == ("float", 8):
             for name, scale in part.named_parameters(path, recurse=False):
                 if (match := KV_SCALE.match(name)) and match["kind"]:
-                    scales[int(match["layer"]), match["kind"]] = _largest(name, scale)
+                    scales[int(match["layer"]), match["kind"]] = _largest(scale)
     return scales
 
 
-def _largest(name: str, scale: torch.Tensor) -> float:
+def _largest(scale: torch.Tensor) -> float:
     """The cache has one scale for all heads. With the largest, none of them saturates."""
-    if not 1e-30 <= (largest := float(scale.detach().float().max())) <= 1e30:
-        raise UnsupportedModelError(f"its {name} is {largest}, which cannot be a scale")
-    return largest
+    return float(scale.detach().float().max())
 
 
 def by_cache_layer(
@@ -66,7 +62,7 @@ def by_cache_layer(
     pairs = []
     for index, layer in enumerate(layers):
         k, v = (scales.get((decoder_layers.get(index, -1), kind)) for kind in "kv")
-        k, v = k or v or 1.0, v or k or 1.0
+        k, v = (next((x for x in pair if x is not None), 1.0) for pair in ((k, v), (v, k)))
         # A latent is one vector of what transformers caches as K and as V.
         pairs.append((max(k, v),) * 2 if isinstance(layer, Latent) else (k, v))
     return pairs
@@ -76,4 +72,9 @@ def with_kv_scales(config: CacheConfig, model: object) -> CacheConfig:
     """Give an FP8 cache the model's scales, unless the user has chosen some."""
     if config.kv_dtype != FP8 or config.kv_scales is not None:
         return config
-    return replace(config, kv_scales=getattr(model, "kv_scales", None))
+    try:
+        return replace(config, kv_scales=getattr(model, "kv_scales", None))
+    except InvalidArgumentError as error:
+        raise UnsupportedModelError(
+            f"the checkpoint's KV scales cannot be used, so give kv_scales: {error}"
+        ) from None

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import ModelError, UnsupportedModelError
 from kvgrove.images import PromptImage, PromptImages
+from kvgrove.kernels.sparse import Slots, read_kv
 from kvgrove.models.image_text import decoder_of
 
 if TYPE_CHECKING:
@@ -225,7 +226,7 @@ class ImageInputs:
         return args, kwargs
 
 
-def attend_both_ways(
+def attend_bidirectional(
     step: ForwardStep, layer: int, q: torch.Tensor, options: dict[str, Any], output: torch.Tensor
 ) -> None:
     """Replace the causal `output` of each bidirectional run. The layer has stored its K and V.
@@ -243,10 +244,8 @@ def attend_both_ways(
     for row, first_token, start, end in step.images.runs:
         oldest = max(0, start - pages.window + 1) if pages.window else 0
         seen = torch.arange(oldest, end, device=q.device)
-        blocks, offsets = table[row, seen // size].long(), seen % size
-        k, v = (view[blocks, offsets].to(q.dtype).transpose(0, 1) for view in pages.views())
-        if pages.data.itemsize == 1:
-            k, v = k * pages.scales[0], v * pages.scales[1]
+        slots = Slots(table[row, seen[None] // size].long(), seen[None] % size)
+        k, v = (part.to(q.dtype) for part in read_kv(pages, slots))
         mask = None
         if pages.window:
             mask = (seen > seen[start - oldest :, None] - pages.window).repeat(groups, 1)
@@ -254,6 +253,6 @@ def attend_both_ways(
         tokens = slice(first_token, first_token + end - start)
         queries = q[tokens].transpose(0, 1).reshape(kv_heads, -1, q.shape[2])
         result = torch.nn.functional.scaled_dot_product_attention(
-            queries[None], k[None], v[None], mask, scale=options.get("scaling")
+            queries[None], k, v, mask, scale=options.get("scaling")
         )
         output[tokens] = result.reshape(q.shape[1], end - start, -1).transpose(0, 1)

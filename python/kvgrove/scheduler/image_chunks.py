@@ -28,7 +28,7 @@ def cut_before_images(
     return [seq for seq in kept if kept[seq] > 0], [count for count in kept.values() if count > 0]
 
 
-def is_before_last_image(seq: SequenceState) -> bool:
+def has_pending_image(seq: SequenceState) -> bool:
     """Return whether such an image is among a sequence's pending tokens."""
     runs = seq.request.images.bidirectional if seq.request.images else ()
     return bool(runs) and len(seq.sequence) - seq.num_pending < runs[-1][1]

@@ -12,7 +12,7 @@ from kvgrove.cache.retention import DEFAULT_PRIORITY, with_output
 from kvgrove.errors import CacheFullError, RequestTooLargeError
 from kvgrove.params import BeamSearch
 from kvgrove.request import Request, SequenceState
-from kvgrove.scheduler.image_chunks import is_before_last_image
+from kvgrove.scheduler.image_chunks import has_pending_image
 from kvgrove.sizing import Costs
 
 
@@ -56,7 +56,7 @@ class KVManager:
         self._group_limits = Counter(costs.block_limits)
         """How many groups hold at most so many blocks of a row. `None` stands for any number."""
 
-        self._has_whole_images = False
+        self._has_bidirectional_images = False
         """Whether any request has had `_image_blocks`. Until then no step looks for them."""
 
     def max_request_tokens(self) -> int | None:
@@ -68,7 +68,7 @@ class KVManager:
 
     def require_fit(self, request: Request) -> None:
         """Raise unless a new request could take its first step at its full width, were it alone."""
-        self._has_whole_images |= bool(self._image_blocks(request))
+        self._has_bidirectional_images |= bool(self._image_blocks(request))
         needed = max(self._blocks_to_widen(request), self.least_blocks(request))
         if needed > self.total_blocks:
             width = f" at width {request.width}" if request.width > 1 else ""
@@ -140,8 +140,8 @@ class KVManager:
     def headroom(self, sequences: list[SequenceState]) -> int:
         """Return the blocks to spare once the sequences have computed all their pending tokens."""
         blocks = self._core.chunked_headroom([seq.sequence for seq in sequences])
-        for seq in sequences if self._has_whole_images else ():
-            if seq.num_pending > 1 and is_before_last_image(seq):
+        for seq in sequences if self._has_bidirectional_images else ():
+            if seq.num_pending > 1 and has_pending_image(seq):
                 blocks -= self._image_blocks(seq.request)
         return blocks
 

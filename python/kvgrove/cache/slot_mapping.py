@@ -29,7 +29,7 @@ class QueryBatch(NamedTuple):
     """The most positions that any of them sees."""
 
 
-class History:
+class SlotMapping:
     """Translates positions for one step. It uploads each of the step's tables at most once."""
 
     def __init__(self, metadata: AttentionMetadata, pool: KVPool) -> None:
