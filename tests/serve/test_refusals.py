@@ -185,4 +185,5 @@ def test_the_server_imports_only_public_names():
     }
     assert "Engine" in names
     # Constants, and what words the error for a missing extra, give it no access to the engine.
-    assert names <= {*kg.__all__, "__version__", "DEFAULT_PRIORITY", "MEMORIES", "needing"}
+    constants = {"__version__", "DEFAULT_PRIORITY", "MEMORIES", "ImageDetail"}
+    assert names <= {*kg.__all__, *constants, "needing"}

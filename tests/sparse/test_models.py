@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import kvgrove as kg
-from kvgrove.cache import history
+from kvgrove.cache import slot_mapping
 from kvgrove.cli.main import main
 from kvgrove.models.loader import load
 from tests.adapters.support import assert_all_differ, check, engine_for, make_adapter
@@ -92,7 +92,7 @@ def test_a_window_beside_the_selection_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen4_text", "deepseek_v4"])
 def test_every_logit_equals_stock_when_scores_come_in_parts(device, monkeypatch, family):
-    monkeypatch.setattr(history, "MAX_SCORES", 500)
+    monkeypatch.setattr(slot_mapping, "MAX_SCORES", 500)
     stock = tiny_model(family).to(device)
     assert_stock_logits(load(stock)[0], stock, 5 * TOP_K + 3)
 

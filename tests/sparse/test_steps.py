@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.cache import history, sparse
+from kvgrove.cache import slot_mapping, sparse
 from tests.matrix.connector import DictConnector
 from tests.sparse.support import LAYERS, Sparse, assert_logits, poisoned_cache
 from tests.speculation.test_cache import path_to, random_draft
@@ -30,8 +30,8 @@ def new_cache(layers, device="cpu", max_tokens=64):
 @pytest.mark.parametrize("tokens_per_block", [1, 4, 16])
 def test_uneven_chunks_and_hits_inside_a_group(device, monkeypatch, tokens_per_block):
     if tokens_per_block == 4:  # Long contexts are divided like this.
-        monkeypatch.setattr(history, "MAX_SCORES", 40)
-        monkeypatch.setattr(history, "_FEW_KEYS", 0)
+        monkeypatch.setattr(slot_mapping, "MAX_SCORES", 40)
+        monkeypatch.setattr(slot_mapping, "_FEW_KEYS", 0)
         monkeypatch.setitem(sparse._MAX_GATHERED, device.type, 500)
     rng, model, cache = random.Random(0), Sparse(device), poisoned_cache(device, tokens_per_block)
     texts, hits = [text(length, length) for length in (3, 17, 34)], 0
