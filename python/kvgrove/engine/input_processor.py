@@ -112,15 +112,11 @@ class InputProcessor:
             checks.instance("retention", retention, Retention)
         urgency = checks.integer("urgency", urgency, -checks.MAX_INTEGER)
         request_id, drawn_seed = next(self._ids), self._seeds.getrandbits(64)
-        is_messages = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        is_messages = _is_messages(prompt)
         if is_messages and decoding.grammar is not None:
             prompt = Chat(cast(Any, prompt))  # Its `text` must match, so reasoning is split off.
-        form, images, continues_text, is_parsed = (
-            None,
-            None,
-            not is_messages,
-            isinstance(prompt, Chat),
-        )
+        form = images = None
+        continues_text, is_parsed = not is_messages, isinstance(prompt, Chat)
         asks_about_image = False
         if isinstance(prompt := await self._with_checked_images(prompt), Chat):
             read = partial(self._read_chat, decoding if is_parsed else None, salt)
@@ -235,7 +231,7 @@ class InputProcessor:
 
     async def _with_checked_images(self, prompt: Any) -> Any:
         """Make a `Chat` of messages with images, and raise unless the model can take them."""
-        if any(image_parts(prompt)):
+        if _is_messages(prompt) and any(image_parts(prompt)):
             prompt = Chat(prompt)
         if isinstance(prompt, Chat) and prompt.images:
             if not (support := self._require_images()).is_checked:
@@ -266,7 +262,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             encode = self._require_tokenizer("a text prompt").encode
             prompt = await self._encoded(lambda text: encode(text, add_special_tokens), prompt)
-        elif isinstance(prompt, Chat) or (is_list and isinstance(prompt[0], Mapping)):
+        elif isinstance(prompt, Chat) or _is_messages(prompt):
             prompt = await self._encoded(self._require_tokenizer("a chat").encode_chat, prompt)
         elif isinstance(prompt, Mapping) or (is_list and isinstance(prompt[0], str)):
             kind = "a list of texts" if is_list else f"a {type(prompt).__name__}"
@@ -313,6 +309,11 @@ class InputProcessor:
             raise InvalidArgumentError(
                 f"{what} has the token id {token}, outside the vocabulary of {self._vocab_size}"
             )
+
+
+def _is_messages(prompt: object) -> bool:
+    """Look at the first item alone, since a list of token ids may be long."""
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def conversation_id(name: str, salt: str | bytes | None, tenant: str | bytes | None) -> int:
