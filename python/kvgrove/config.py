@@ -66,6 +66,10 @@ class CacheConfig:
     offload_min_priority: int = 30
     """A block below this priority is dropped when it is evicted, and by default not stored."""
 
+    deterministic_attention: bool = False
+    """Whether attention sums in a fixed order, so that its result for a token is the same, bit for
+    bit, in any step. `from_pretrained(deterministic=True)` does that for the whole model."""
+
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             checks.set_fields(self, max_tokens=checks.integer("max_tokens", self.max_tokens, 1))
@@ -91,6 +95,7 @@ class CacheConfig:
             )
         checks.instance("reuse", self.reuse, bool)
         checks.instance("partial_reuse", self.partial_reuse, bool)
+        checks.instance("deterministic_attention", self.deterministic_attention, bool)
         checks.choice("eviction", self.eviction, "adaptive", "lru")
         checks.set_fields(
             self,

@@ -263,6 +263,8 @@ def _identity(model_id: ModelId, pool: KVPool) -> bytes:
         more |= {"kv_dtype": str(pool.kv_dtype), "scales": pool.scales}
     if len(pool.groups) > 1:
         more["groups"] = [group.layers for group in pool.groups]
+    if pool.is_deterministic:  # Blocks that were summed in another order would change its bits.
+        more["deterministic"] = [kernels.arithmetic for kernels in pool.kernels]
     return json.dumps([*parts, more] if more else parts).encode()
 
 

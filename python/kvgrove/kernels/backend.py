@@ -59,6 +59,10 @@ class Pages:
     scales: tuple[float, float] = (1.0, 1.0)
     """If `data` is FP8, it holds K and V divided by these, saturated. A latent has the first."""
 
+    is_deterministic: bool = False
+    """Whether attention must sum in a fixed order. The bits of a token's result then depend only on
+    its query, its position and the K and V that it sees, and not on the rest of the step."""
+
     def views(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return K and V as strided views, each `[blocks, tokens, heads, dim]`."""
         heads, tokens = self.num_heads, self.tokens_per_block
@@ -218,9 +222,13 @@ class FusedStepKernels(StepKernels, Protocol):
 class Kernels(Protocol):
     """A back end, made from the `Pages` of some layers and the dtype of Q, K, V and the result.
 
-    The layers agree in dtype, blocks, tokens per block, window and sink tokens, and may differ in
-    all else. Threads may run different steps at once.
+    The layers agree in dtype, blocks, tokens per block, window, sink tokens and determinism, and
+    may differ in all else. Threads may run different steps at once.
     """
+
+    @property
+    def arithmetic(self) -> str:
+        """Back ends that agree in this give the same bits for deterministic pages."""
 
     def plan(self, rows: Rows) -> StepKernels:
         """Do the work that all the layers of a step share."""

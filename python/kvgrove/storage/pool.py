@@ -189,6 +189,12 @@ class KVPool:
         self.dtype = dtype
         self.tokens_per_block = config.tokens_per_block
         self.kv_dtype = config.kv_dtype or dtype
+        self.is_deterministic = config.deterministic_attention
+        if self.is_deterministic and any(isinstance(layer, Indexer) for layer in layers):
+            raise InvalidArgumentError(
+                "attention cannot be deterministic with an indexer: sparse attention runs in "
+                "torch, whose order of summation depends on the batch"
+            )
         self._element_bytes = element_bytes(dtype, config.kv_dtype)
         self.kv_sources = {
             index: source
@@ -383,6 +389,7 @@ class KVPool:
             sink_tokens=layer.sink_tokens,
             is_chunked=layer.chunked,
             scales=scales,
+            is_deterministic=self.is_deterministic,
         )
         if isinstance(layer, Latent):
             return pages(data, 1, tokens, layer.dim, layer.value_dim, is_latent=True)
