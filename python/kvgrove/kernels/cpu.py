@@ -70,7 +70,11 @@ class CpuKernels:
             for p in pages
         ]
         isa = isa or cpu_isas()[0]
-        self._pool = CpuPool(layers, str(self._dtype), tokens_per_block, window, isa)
+        is_deterministic = any(p.is_deterministic for p in pages)
+        self._pool = CpuPool(
+            layers, str(self._dtype), tokens_per_block, window, isa, is_deterministic
+        )
+        self.arithmetic = self._pool.arithmetic()
 
     def plan(self, rows: Rows) -> StepKernels:
         beams, trees = rows.indirection, rows.trees

@@ -64,6 +64,7 @@ impl CpuPool {
         tokens_per_block: usize,
         window: Option<(usize, usize, bool)>,
         isa: &str,
+        is_deterministic: bool,
     ) -> PyResult<Self> {
         let dtype = match dtype {
             "torch.float32" => Dtype::Float32,
@@ -80,6 +81,7 @@ impl CpuPool {
         });
         let mut pool =
             Pool::new(dtype, first.shape()[0], tokens_per_block, window).map_err(refused)?;
+        pool.is_deterministic = is_deterministic;
         let mut pages = Vec::new();
         for (bytes, heads, key_dim, value_dim, is_latent, fp8_scales) in layers {
             let format = LayerFormat { heads, key_dim, value_dim, is_latent, fp8_scales };
@@ -126,6 +128,10 @@ impl CpuPool {
         };
         let step = Step::new(Arc::clone(&slf.get().pool), &rows).map_err(refused)?;
         Ok(CpuStep { step, pool: slf })
+    }
+
+    fn arithmetic(&self) -> String {
+        self.isa.arithmetic()
     }
 
     fn copy_slots(&self, py: Python, pairs: PyReadonlyArray2<i64>, threads: usize) -> PyResult<()> {

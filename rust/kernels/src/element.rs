@@ -104,12 +104,6 @@ pub(crate) trait Element: Copy {
         halves
     }
 
-    /// The inverse of [`Element::in_order`].
-    #[inline(always)]
-    fn as_loaded<S: Simd>(_: S, vectors: [S::Vector; 2]) -> [S::Vector; 2] {
-        vectors
-    }
-
     /// Converts `to.len()` elements.
     ///
     /// # Safety
@@ -187,10 +181,5 @@ impl Element for bf16 {
     #[inline(always)]
     fn in_order<S: Simd>(simd: S, [even, odd]: [S::Vector; 2]) -> [S::Vector; 2] {
         simd.interleave(even, odd)
-    }
-
-    #[inline(always)]
-    fn as_loaded<S: Simd>(simd: S, vectors: [S::Vector; 2]) -> [S::Vector; 2] {
-        simd.deinterleave(vectors)
     }
 }

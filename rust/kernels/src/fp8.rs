@@ -37,6 +37,11 @@ impl Fp8 {
         Self((value.to_bits() >> 24 & 0x80 | code) as u8)
     }
 
+    /// The number that a code stands for.
+    pub const fn decode(code: u8) -> f32 {
+        Self(code).to_half().to_f32_const() * Self::UNIT
+    }
+
     /// Decodes to the number divided by 256. [`Simd::load_fp8`] takes the same steps.
     const fn to_half(self) -> f16 {
         // This leaves a copy of the sign in the top bit. Adding the low bit flips that copy only

@@ -11,7 +11,7 @@ use crate::step::{Indirection, Rows, Table};
 use crate::window::around;
 
 /// A list, without the entries in a gap.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Sparse<T> {
     entries: Vec<T>,
     gap: Range<usize>,
@@ -83,17 +83,12 @@ impl History {
         Ok(Self { own, indirect, indirect_start, log2_tokens_per_block: tokens_per_block.ilog2() })
     }
 
-    /// A history that has the slots of `positions`, one after another.
-    pub fn select(&self, positions: impl Iterator<Item = usize>) -> Self {
+    /// A history that from `start` on has the slots of `positions`, one after another.
+    pub fn continued(&self, start: usize, positions: impl Iterator<Item = usize>) -> Self {
         let slots = positions.map(|position| self.run(position).0);
         let entries = slots.map(|slot| [slot.block as u32, slot.offset as u32]).collect();
         let indirect = Sparse { entries, gap: 0..0 };
-        Self { own: Sparse::default(), indirect, indirect_start: 0, ..*self }
-    }
-
-    /// The length of a history that [`History::select`] made.
-    pub fn selected(&self) -> usize {
-        self.indirect.entries.len()
+        Self { own: self.own.clone(), indirect, indirect_start: start, ..*self }
     }
 
     /// Of the row's first `count` blocks, those that it sees.

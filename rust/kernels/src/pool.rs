@@ -139,6 +139,8 @@ pub struct Pool {
     pub(crate) num_blocks: usize,
     pub(crate) tokens_per_block: usize,
     pub(crate) window: Window,
+    /// Whether the bits of a token's attention must not depend on the rest of the step.
+    pub is_deterministic: bool,
     layers: Vec<Layer>,
 }
 
@@ -159,7 +161,14 @@ impl Pool {
             "a block table cannot index {num_blocks} blocks"
         );
         require!(window.size > 0, "a window must hold at least 1 token, not 0");
-        Ok(Self { dtype, num_blocks, tokens_per_block, window, layers: Vec::new() })
+        Ok(Self {
+            dtype,
+            num_blocks,
+            tokens_per_block,
+            window,
+            is_deterministic: false,
+            layers: Vec::new(),
+        })
     }
 
     /// Adds the next layer.

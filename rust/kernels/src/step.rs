@@ -3,10 +3,12 @@
 //! [`Step::new`] copies out every index that a kernel will follow, and checks the copy. The kernels
 //! then know only each row's [`History`].
 
+use std::mem::replace;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use crate::attention::TILE;
 use crate::error::{Result, require};
 use crate::history::History;
 use crate::pool::{Pool, Slot};
@@ -67,15 +69,6 @@ pub struct Rows<'a> {
     pub trees: Option<Trees<'a>>,
 }
 
-/// Which of a segment's positions its tokens see.
-#[derive(Clone, Debug)]
-pub(crate) enum Sight {
-    /// Each token sees the positions up to its own, within the window.
-    Causal,
-    /// Each token sees all positions outside this gap.
-    AllBut(Range<usize>),
-}
-
 /// Consecutive tokens of the step that read the same slots at those of `positions` that they see.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {
@@ -83,7 +76,6 @@ pub(crate) struct Segment {
     pub positions: Range<usize>,
     /// A history that has these slots.
     pub history: usize,
-    pub sight: Sight,
 }
 
 /// The kernels of one step.
@@ -94,6 +86,8 @@ pub struct Step {
     pub(crate) histories: Vec<History>,
     /// Each token's position in its row.
     pub(crate) positions: Vec<usize>,
+    /// A token does not see the positions from the sink tokens up to its entry.
+    pub(crate) window_starts: Vec<usize>,
     /// The segments of the rows, then those of the shared prefixes and the trees, whose positions
     /// the rows' segments leave out. A token's own segment comes before one that it shares.
     pub(crate) segments: Vec<Segment>,
@@ -126,6 +120,7 @@ impl Step {
         let mut step = Self {
             histories: Vec::with_capacity(count),
             positions: Vec::with_capacity(tokens),
+            window_starts: Vec::with_capacity(tokens),
             segments: Vec::with_capacity(count + rows.shared_prefixes.len()),
             slots: rows.slots.iter().map(|&slot| pool.slot(slot)).collect::<Result<_>>()?,
             non_finite: (0..tokens).map(|_| AtomicBool::new(false)).collect(),
@@ -149,27 +144,24 @@ impl Step {
             );
             trees.extend(tree);
             step.histories.push(history);
+            step.window_starts.extend(queries.clone().map(|p| step.pool.window.hidden(p).end));
             step.positions.extend(queries);
-            step.segments.push(Segment {
-                tokens,
-                positions: 0..len,
-                history: row,
-                sight: Sight::Causal,
-            });
+            step.segments.push(Segment { tokens, positions: 0..len, history: row });
         }
+        let mut is_sharing = vec![false; count];
         for &prefix in rows.shared_prefixes {
-            step.share(prefix, &trees)?;
+            step.share(prefix, &trees, &mut is_sharing)?;
         }
         for tree in trees {
             step.branch(tree);
         }
-        step.segments.retain(|segment| !segment.tokens.is_empty());
+        step.segments.retain(|segment| !segment.tokens.is_empty() && !segment.positions.is_empty());
         Ok(step)
     }
 
-    /// Moves the positions that some rows have in common to a segment of their own, unless
+    /// Moves the whole tiles that some rows have in common to a segment of their own, unless
     /// their windows show them different parts of it, or one of them has drafts.
-    fn share(&mut self, prefix: [i32; 3], trees: &[Tree]) -> Result<()> {
+    fn share(&mut self, prefix: [i32; 3], trees: &[Tree], is_sharing: &mut [bool]) -> Result<()> {
         let [first, count, common] = prefix.map(|n| usize::try_from(n).unwrap_or(usize::MAX));
         let rows = first..first.saturating_add(count);
         require!(
@@ -183,7 +175,7 @@ impl Step {
         );
         for row in rows.clone() {
             let (own, history) = (&self.segments[row], &self.histories[row]);
-            require!(own.positions.start == 0, "row {row} is in two shared prefixes");
+            require!(!replace(&mut is_sharing[row], true), "row {row} is in two shared prefixes");
             require!(
                 own.tokens.len() == 1
                     && common < own.positions.end
@@ -191,10 +183,9 @@ impl Step {
                 "shared prefix {prefix:?} must lie before the one query and the indirection of row {row}"
             );
         }
-        let token = self.segments[first].tokens.start;
-        let hidden_end = |&position: &usize| self.pool.window.hidden(position).end.min(common);
-        let positions = &self.positions[token..token + count];
-        if positions.iter().any(|position| hidden_end(position) != hidden_end(&positions[0]))
+        let (token, end) = (self.segments[first].tokens.start, common / TILE * TILE);
+        let window_starts = &self.window_starts[token..token + count];
+        if window_starts.iter().any(|&start| start.min(common) != window_starts[0].min(common))
             || trees.iter().any(|tree| rows.contains(&tree.row))
         {
             return Ok(());
@@ -206,13 +197,12 @@ impl Step {
                 blocks(row) == blocks(first),
                 "rows {first} and {row} differ within shared prefix {prefix:?}"
             );
-            self.segments[row].positions.start = common;
+            self.segments[row].positions.start = end;
         }
         self.segments.push(Segment {
             tokens: token..token + count,
-            positions: 0..common,
+            positions: 0..end,
             history: first,
-            sight: Sight::Causal,
         });
         Ok(())
     }

@@ -1,14 +1,14 @@
-//! Draft tokens, as segments that need no mask.
+//! Draft tokens, as segments that need no mask of their own.
 //!
-//! A row's drafts and the new token before them read together the earlier positions that all of
-//! them see. Each then reads the rest alone, through a history of its own: its ancestors, itself,
-//! and the positions that lie outside only a deeper draft's window. So no token loads a slot that
-//! it does not see.
+//! A row's drafts and the new token before them read the whole tiles before them together. Each
+//! then reads the rest alone, through a history in which its ancestors follow each other. So a
+//! draft finds K and V at the positions where a plain decode step would.
 
 use std::ops::Range;
 
+use crate::attention::TILE;
 use crate::error::{Result, index, require};
-use crate::step::{Segment, Sight, Step};
+use crate::step::{Segment, Step};
 
 const MAX_DRAFTS: usize = u64::BITS as usize;
 
@@ -94,20 +94,16 @@ impl Step {
         let window = self.pool.window;
         let tokens = nodes[0].token..self.segments[row].tokens.end;
         self.segments[row].tokens.end = tokens.start;
-        let gap = window.hidden(nodes.iter().fold(0, |deepest, node| node.position.max(deepest)));
-        for Node { token, position, mask } in nodes {
-            let earlier = window.hidden(position).end..gap.end.min(start);
+        let (shared, history) = (start.saturating_sub(1) / TILE * TILE, self.histories.len());
+        for (i, Node { token, position, mask }) in nodes.into_iter().enumerate() {
             let drafts = (0..MAX_DRAFTS).filter(|j| mask >> j & 1 == 1).map(|j| start + j);
-            let history = self.histories[row].select(earlier.chain(drafts));
-            self.segments.push(Segment {
-                tokens: token..token + 1,
-                positions: 0..history.selected(),
-                history: self.histories.len(),
-                sight: Sight::AllBut(0..0),
-            });
-            self.histories.push(history);
+            let end = start + mask.count_ones() as usize;
+            self.histories.push(self.histories[row].continued(start, drafts));
+            self.positions[token] = end - 1;
+            self.window_starts[token] = window.hidden(position).end.min(start);
+            let (tokens, positions) = (token..token + 1, shared..end);
+            self.segments.push(Segment { tokens, positions, history: history + i });
         }
-        let sight = Sight::AllBut(gap);
-        self.segments.push(Segment { tokens, positions: 0..start, history: row, sight });
+        self.segments.push(Segment { tokens, positions: 0..shared, history: row });
     }
 }

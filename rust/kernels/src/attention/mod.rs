@@ -3,23 +3,28 @@
 //! 1. [`schedule`] cuts the step into tasks: some tokens, some KV heads, some positions. Within a
 //!    KV head, each pair of a token and a query head is a *column*. All the columns of a task read
 //!    the same K and V, be they grouped queries, a prompt's tokens or beams over a shared prefix.
-//! 2. Threads take the tasks. Few columns are bound by memory and go to [`narrow`], which streams
-//!    the pages in place. Many are bound by arithmetic and go to [`wide`], a matrix product.
-//! 3. [`results`] merges the parts of the columns whose positions fell in several tasks.
+//! 2. Each thread's [`worker`] goes through a task's positions by [`tiles`], which begin at the
+//!    multiples of [`TILE`] whatever the task. A [`pass`] adds one tile to a few columns, in the
+//!    [`operands`] that suit the dtype and the processor.
+//! 3. [`results`] joins the parts of the columns whose positions fell in several tasks.
+//!
+//! Decoding, prefills, beams and drafts thus share one order of summation, and only the cuts along
+//! the positions change a result's last bits. A deterministic pool makes none that do.
 //!
 //! Only slots that some query of the task sees are ever loaded, so the contents of other slots
 //! cannot matter.
 
-mod narrow;
+mod operands;
+mod pass;
 mod positions;
 mod results;
 mod schedule;
 #[cfg(test)]
 mod tests;
-mod wide;
+mod tiles;
+mod worker;
 
 use std::f32::consts::LOG2_E;
-use std::ops::Range;
 
 use half::{bf16, f16};
 
@@ -27,14 +32,17 @@ use crate::element::{Dtype, Element};
 use crate::error::{Result, require};
 use crate::fp8::Fp8;
 use crate::pool::Layer;
-use crate::simd::{Isa, Kernel, Simd, math, prefetch};
+use crate::simd::{Isa, Kernel, Simd, math};
 use crate::step::Step;
 use crate::tensor::Tensor;
 use crate::threads;
-use narrow::Narrow;
+use operands::{Floats, Operands, Widening};
 use results::Results;
-use schedule::{Form, Schedule, Task};
-use wide::Wide;
+use schedule::{Schedule, Task};
+use worker::{Reader, Worker};
+
+/// Positions in a tile. A shared segment ends at a multiple of this.
+pub(crate) const TILE: usize = positions::Mask::BITS as usize;
 
 /// A broadcast `q` can claim any number of heads, and the result must still be allocated.
 const MAX_QUERY_HEADS: usize = 1 << 14;
@@ -53,8 +61,9 @@ pub struct Scoring<'a> {
 
 /// The kernels keep scores in base 2, so that a weight is one `exp2`.
 impl Scoring<'_> {
-    /// The factor to multiply the queries by, once, so that `cap` can finish the scores.
-    fn query_factor(self) -> f32 {
+    /// The factor to multiply a dot product by, so that `cap` can finish the score.
+    #[inline(always)]
+    fn dot_factor(self) -> f32 {
         self.softcap.map_or(self.scale * LOG2_E, |softcap| self.scale / softcap)
     }
 
@@ -106,12 +115,13 @@ impl Step {
         require!(sinks == heads, "{heads} query heads have {sinks} sinks");
         let layer = self.pool.layer(layer)?;
         let inputs = Inputs { step: self, layer, q, group: heads / layer.format.heads, scoring };
-        isa.run(Attend { inputs, out, threads });
+        Attend { inputs, out, threads }.dispatch(isa);
         Ok(())
     }
 }
 
 /// The checked arguments of one call.
+#[derive(Clone, Copy)]
 struct Inputs<'a> {
     step: &'a Step,
     layer: &'a Layer,
@@ -126,56 +136,18 @@ struct Inputs<'a> {
 struct Column {
     token: usize,
     head: usize,
-    /// The query does not see the positions from the sink tokens up to this one.
-    window_start: usize,
-    /// The first position past those that the query sees in this task.
-    end: usize,
 }
 
 impl Inputs<'_> {
     /// A task's columns: by KV head, then by token, then by query head.
     fn columns(&self, task: &Task, columns: &mut Vec<Column>) {
-        let (window, last) = (self.step.pool.window, task.tile.positions.end());
         columns.clear();
         for kv_head in task.kv_heads.clone() {
-            for token in task.tile.tokens.clone() {
-                let position = self.step.positions[token];
-                let (window_start, end) = if task.tile.is_causal {
-                    let end = last.min(position + 1);
-                    (window.hidden(position).end.min(end), end)
-                } else {
-                    (0, last)
-                };
+            for token in task.queries.tokens.clone() {
                 let heads = kv_head * self.group..(kv_head + 1) * self.group;
-                columns.extend(heads.map(|head| Column { token, head, window_start, end }));
+                columns.extend(heads.map(|head| Column { token, head }));
             }
         }
-    }
-
-    /// Prefetches the K and V that a task reads at `positions`.
-    #[inline(always)]
-    fn prefetch(&self, task: &Task, positions: Range<usize>) {
-        let history = &self.step.histories[task.tile.history];
-        for position in positions {
-            let (slot, _) = history.run(position);
-            for plane in self.layer.stored() {
-                for head in task.kv_heads.clone() {
-                    prefetch(plane.at(slot, head), plane.token_stride);
-                }
-            }
-        }
-    }
-
-    /// The factor to multiply the queries by, for keys that are loaded from `E`s.
-    fn query_factor<E: Element>(&self) -> f32 {
-        self.scoring.query_factor() * E::UNIT * self.layer.format.scales()[0]
-    }
-
-    /// Converts a column's query to the start of `to`.
-    #[inline(always)]
-    fn query<S: Simd>(&self, simd: S, column: Column, to: &mut [f32]) {
-        // SAFETY: `q` has the step's tokens, and `group` heads for each KV head.
-        unsafe { self.q.widen_head(simd, column.token, column.head, to) };
     }
 }
 
@@ -187,33 +159,57 @@ struct Attend<'a> {
 
 impl Kernel for Attend<'_> {
     fn run<S: Simd>(self, simd: S) {
+        let format = self.inputs.layer.format;
         match self.inputs.step.pool.dtype {
-            _ if self.inputs.layer.format.fp8_scales.is_some() => self.run_as::<S, Fp8>(simd),
-            Dtype::Float32 => self.run_as::<S, f32>(simd),
-            Dtype::BFloat16 => self.run_as::<S, bf16>(simd),
-            Dtype::Float16 => self.run_as::<S, f16>(simd),
+            _ if format.fp8_scales.is_some() => self.widening::<S, Fp8>(simd),
+            Dtype::Float16 => self.widening::<S, f16>(simd),
+            Dtype::Float32 => match Reader::direct(Floats(simd), format) {
+                Some(reader) => self.run_on(reader),
+                None => self.widening::<S, f32>(simd),
+            },
+            Dtype::BFloat16 => match Reader::direct(Widening(simd), format) {
+                Some(reader) => self.run_on(reader),
+                None => self.widening::<S, bf16>(simd),
+            },
         }
     }
 }
 
 impl Attend<'_> {
-    /// `E` must be what the pages hold.
-    fn run_as<S: Simd, E: Element>(self, simd: S) {
-        let Self { inputs, out, threads } = self;
-        let schedule = Schedule::new(&inputs, S::LANES, threads);
-        let results =
-            Results::new(&inputs, &schedule, E::UNIT * inputs.layer.format.scales()[1], out);
-        let work = |(narrow, wide): &mut (Option<_>, Option<_>), index| {
-            let task: &Task = &schedule.tasks[index];
-            match task.form {
-                Form::Narrow => narrow
-                    .get_or_insert_with(|| Narrow::<S, E>::new(simd, &inputs))
-                    .run(task, &results),
-                Form::Wide => {
-                    wide.get_or_insert_with(|| Wide::<S, E>::new(simd, &inputs)).run(task, &results)
+    fn dispatch(self, isa: Isa) {
+        #[cfg(target_arch = "x86_64")]
+        if let (Dtype::BFloat16, Some(dot)) = (self.inputs.step.pool.dtype, isa.bf16_dot()) {
+            let format = self.inputs.layer.format;
+            if format.fp8_scales.is_none() {
+                if let Some(reader) = Reader::direct(dot, format) {
+                    return self.run_on(reader);
                 }
+            } else if let Some(dot) = operands::Fp8Dot::detect(dot)
+                && let Some(reader) = Reader::direct(dot, format)
+            {
+                return self.run_on(reader);
             }
-        };
-        threads::for_each(schedule.threads, schedule.tasks.len(), work);
+        }
+        isa.run(self);
+    }
+
+    /// `E` must be what the pages hold.
+    fn widening<S: Simd, E: Element>(self, simd: S) {
+        let reader = Reader::widening::<E>(simd, self.inputs.layer.format);
+        self.run_on(reader);
+    }
+
+    fn run_on<O: Operands>(self, reader: Reader<O>) {
+        let Self { inputs, out, threads } = self;
+        let Schedule { phases, parts, threads } = Schedule::new(&inputs, threads);
+        let (vectors, factor) =
+            (2 * reader.dims.chunks, reader.unit * inputs.layer.format.scales()[1]);
+        let results = Results::new(reader.operands.simd(), &inputs, &parts, vectors, factor, out);
+        for tasks in &phases {
+            threads::for_each(threads, tasks.len(), |worker: &mut Option<_>, index| {
+                let worker = worker.get_or_insert_with(|| Worker::new(reader, &inputs));
+                worker.run(&tasks[index], &results);
+            });
+        }
     }
 }

@@ -4,8 +4,18 @@ use std::iter::from_fn;
 use std::mem::replace;
 use std::ops::Range;
 
-use super::narrow;
+use super::TILE;
 use crate::window::around;
+
+/// A bit for each position of a tile.
+pub(super) type Mask = u32;
+
+/// The positions of `range` in the tile at `start`.
+#[inline(always)]
+pub(super) fn mask(range: Range<usize>, start: usize) -> Mask {
+    let below = |position: usize| ((1_u64 << position.saturating_sub(start).min(TILE)) - 1) as Mask;
+    below(range.end) & !below(range.start)
+}
 
 /// Two ascending ranges. Either may be empty.
 #[derive(Clone)]
@@ -21,36 +31,26 @@ impl Positions {
         self.0[0].len() + self.0[1].len()
     }
 
-    /// One past the last position.
-    pub fn end(&self) -> usize {
-        self.0[usize::from(!self.0[1].is_empty())].end
-    }
-
-    /// Cuts each range into pieces of up to `length`. The two pieces at the gap stay together.
-    pub fn parts(mut self, length: usize) -> impl Iterator<Item = Self> {
+    /// Cuts each range into pieces of up to `tiles` tiles. The two pieces at the gap stay together.
+    pub fn parts(mut self, tiles: usize) -> impl Iterator<Item = Self> {
+        let take = move |range: &mut Range<usize>| {
+            let cut = range.end.min((range.start / TILE + tiles) * TILE);
+            replace(&mut range.start, cut)..cut
+        };
         from_fn(move || {
             let [before, after] = &mut self.0;
-            let first = take(before, length);
-            let second = if Range::is_empty(before) { take(after, length) } else { 0..0 };
+            let first = take(before);
+            let second = if Range::is_empty(before) { take(after) } else { 0..0 };
             Some(Self([first, second])).filter(|part| part.len() > 0)
         })
     }
 
-    /// Runs of up to `length` positions, each with the run after it, which at the end is empty.
+    /// The start of the first tile from `from` on that has any of the positions, and their mask.
     #[inline(always)]
-    pub fn runs(&self, length: usize) -> impl Iterator<Item = [Range<usize>; 2]> + use<> {
-        let [mut before, mut after] = self.0.clone();
-        let mut pop =
-            move || take(if before.is_empty() { &mut after } else { &mut before }, length);
-        let mut next = pop();
-        from_fn(move || (!next.is_empty()).then(|| [replace(&mut next, pop()), next.clone()]))
+    pub fn next_tile(&self, from: usize) -> Option<(usize, Mask)> {
+        let [before, after] = self.0.clone();
+        let range = self.0.iter().find(|range| range.end > range.start.max(from))?;
+        let start = range.start.max(from) / TILE * TILE;
+        Some((start, mask(before, start) | mask(after, start)))
     }
-}
-
-/// Removes up to `length` positions from the front. That is a multiple of the narrow kernel's tile,
-/// and so is the cut: wherever a window begins, the tiles after its first lie within blocks.
-#[inline(always)]
-fn take(range: &mut Range<usize>, length: usize) -> Range<usize> {
-    let cut = range.end.min(range.start - range.start % narrow::TILE + length);
-    replace(&mut range.start, cut)..cut
 }

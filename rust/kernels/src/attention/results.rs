@@ -1,136 +1,180 @@
-//! Merging the partial results of tasks, as in split-KV attention.
+//! Joining the results of a column whose positions fell in several tasks.
 //!
-//! A column's softmax over some positions is a *part*: a reference score, the sum of the weights
-//! `2^(score - reference)`, and the weighted sum of the values. A column's only part goes straight
-//! to the output. Several parts are stored and counted, and the thread that stores the last one
-//! merges them under their largest reference. So no thread waits, and the result does not depend on
-//! their order. A learned sink joins the sum after that, and so only once.
+//! A column's softmax over some positions is a *state*: a reference score, the sum of the weights
+//! `2^(score - reference)`, and the weighted sum of the values. If one task has all its positions,
+//! the state goes straight to the output. Otherwise each task has a *part*:
+//!
+//! - By default parts run in any order, as in split-KV attention. They are stored and counted, and
+//!   the thread that stores the last one merges them under their largest reference.
+//! - In a deterministic pool there are at most two, and the second resumes the state of the first.
+//!   So the bits are those of a single task.
+//!
+//! A learned sink joins the sum at the end, and so only once.
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
 use std::slice;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::schedule::Schedule;
 use super::{Column, Inputs};
-use crate::element::Dtype;
+use crate::simd::{Simd, math};
+
+/// The vector of a state that has the reference in every lane.
+pub(super) const REFERENCE: usize = 0;
+/// The vector whose lanes add up to the sum of the weights.
+pub(super) const SUM: usize = 1;
+/// The first vector of the values.
+pub(super) const VALUES: usize = 2;
 
 /// The reference of a column that has seen nothing yet. It is finite, so that a masked score
 /// minus the reference is minus infinity, not NaN.
-pub(super) const NO_REFERENCE: f32 = f32::MIN;
+const NO_REFERENCE: f32 = f32::MIN;
 
-pub(super) struct Part<'a> {
-    pub reference: f32,
-    pub sum: f32,
-    pub values: &'a mut [f32],
-}
-
-pub(super) struct Results<'a> {
+pub(super) struct Results<'a, S: Simd> {
+    simd: S,
+    inputs: &'a Inputs<'a>,
     /// `[tokens, heads, dim]`.
     out: *mut u8,
-    dtype: Dtype,
     /// The factor from the values as they were loaded to the true values.
     value_factor: f32,
-    sinks: Option<&'a [f32]>,
-    heads: usize,
-    dim: usize,
+    /// The vectors in a state.
+    pub state_len: usize,
+    /// For each token, into how many parts its positions are cut.
     parts: &'a [usize],
     /// For each token, how many parts of earlier tokens are kept.
     kept_before: Vec<usize>,
-    /// Reference, sum and values, by token, head and part. Uninitialised until `put`.
-    records: *mut f32,
-    /// At the index of a column's first record, how many of its parts have been put.
+    /// States by token, head and part. Each is uninitialised until its task completes.
+    kept: *mut S::Vector,
+    /// At the index of a column's first state, how many of its parts have been stored.
     arrived: Vec<AtomicUsize>,
-    _memory: (Vec<f32>, PhantomData<&'a mut [u8]>),
+    _memory: (Vec<S::Vector>, PhantomData<&'a mut [u8]>),
 }
 
-// SAFETY: each record and each head of the output has one writer, and `arrived` orders a record's
-// write before its read.
-unsafe impl Sync for Results<'_> {}
+// SAFETY: each state and each head of the output has one writer. `arrived`, or the end of a phase,
+// orders a state's write before its read.
+unsafe impl<S: Simd> Sync for Results<'_, S> {}
 
-impl<'a> Results<'a> {
+impl<'a, S: Simd> Results<'a, S> {
     /// `out` has the size and alignment of the result.
     pub fn new(
-        inputs: &Inputs<'a>,
-        schedule: &'a Schedule,
+        simd: S,
+        inputs: &'a Inputs<'a>,
+        parts: &'a [usize],
+        value_vectors: usize,
         value_factor: f32,
         out: &'a mut [u8],
     ) -> Self {
-        let (heads, dim) = (inputs.q.heads(), inputs.layer.format.value_dim);
-        let mut kept_before = Vec::with_capacity(schedule.parts.len());
-        let mut kept = 0;
-        for &parts in &schedule.parts {
-            kept_before.push(kept);
-            kept += if parts > 1 { parts } else { 0 };
+        let (heads, state_len) = (inputs.q.heads(), VALUES + value_vectors);
+        let mut kept_before = Vec::with_capacity(parts.len());
+        let mut count = 0;
+        for &parts in parts {
+            kept_before.push(count);
+            count += if parts > 1 { parts } else { 0 };
         }
-        let mut records = Vec::with_capacity(kept * heads * (2 + dim));
+        let mut kept = Vec::with_capacity(count * heads * state_len);
         Self {
+            simd,
+            inputs,
             out: out.as_mut_ptr(),
-            dtype: inputs.q.dtype(),
             value_factor,
-            sinks: inputs.scoring.sinks,
-            heads,
-            dim,
-            parts: &schedule.parts,
+            state_len,
+            parts,
             kept_before,
-            records: records.as_mut_ptr(),
-            arrived: (0..kept * heads).map(|_| AtomicUsize::new(0)).collect(),
-            _memory: (records, PhantomData),
+            kept: kept.as_mut_ptr(),
+            arrived: (0..count * heads).map(|_| AtomicUsize::new(0)).collect(),
+            _memory: (kept, PhantomData),
         }
     }
 
-    /// Stores part number `index` of a column.
+    /// Appends the state from which a part of a column starts.
     ///
     /// # Safety
-    /// The column and the index must be those of a task in the schedule, and be put only once.
+    /// They must be those of a task in the schedule, and all earlier phases must have ended.
     #[inline(always)]
-    pub unsafe fn put(&self, Column { token, head, .. }: Column, index: usize, part: Part) {
-        let Part { mut reference, mut sum, values } = part;
-        let (parts, values) = (self.parts[token], &mut values[..self.dim]);
-        if parts > 1 {
-            let (first, size) = (self.kept_before[token] * self.heads + head * parts, 2 + self.dim);
-            // SAFETY: the column has `parts` records from `first` on, and this one is the caller's.
-            unsafe {
-                let record = self.records.add((first + index) * size);
-                record.cast::<[f32; 2]>().write([reference, sum]);
-                record.add(2).copy_from_nonoverlapping(values.as_ptr(), self.dim);
-            }
-            if self.arrived[first].fetch_add(1, Ordering::AcqRel) + 1 < parts {
-                return;
-            }
-            // SAFETY: all the column's records have been written.
-            (reference, sum) = merge(
-                unsafe { slice::from_raw_parts(self.records.add(first * size), parts * size) },
-                values,
-            );
+    pub unsafe fn begin(&self, column: Column, part: usize, states: &mut Vec<S::Vector>) {
+        if self.inputs.step.pool.is_deterministic && part > 0 {
+            // SAFETY: the first part has run in the phase before.
+            return states.extend_from_slice(unsafe { self.stored(self.first(column), 1) });
         }
-        if let Some(sinks) = self.sinks {
+        states.push(self.simd.splat(NO_REFERENCE));
+        states.resize(states.len() + self.state_len - 1, self.simd.splat(0.0));
+    }
+
+    /// Takes a part's last state. Returns whether `state` now is that of the whole column.
+    ///
+    /// # Safety
+    /// The column and the part must be those of a task in the schedule, and be given only once.
+    #[inline(always)]
+    pub unsafe fn complete(&self, column: Column, part: usize, state: &mut [S::Vector]) -> bool {
+        let (parts, first) = (self.parts[column.token], self.first(column));
+        if parts == 1 || self.inputs.step.pool.is_deterministic && part > 0 {
+            return true;
+        }
+        let state = &mut state[..self.state_len];
+        // SAFETY: the column has `parts` states from `first` on, and this one is the caller's.
+        unsafe {
+            let own = self.kept.add((first + part) * self.state_len);
+            own.copy_from_nonoverlapping(state.as_ptr(), self.state_len);
+        }
+        let is_last = self.arrived[first].fetch_add(1, Ordering::AcqRel) + 1 == parts;
+        if is_last {
+            // SAFETY: all the column's states have been written.
+            merge(self.simd, unsafe { self.stored(first, parts) }, state);
+        }
+        is_last
+    }
+
+    /// Writes a column's output. `values` are those of `state`, in order.
+    ///
+    /// # Safety
+    /// The column must be in the step, and be written only once.
+    #[inline(always)]
+    pub unsafe fn write(&self, column: Column, state: &[S::Vector], values: &mut [f32]) {
+        let (simd, Inputs { q, layer, scoring, .. }) = (self.simd, self.inputs);
+        let folded = simd.fold(state[SUM], state[SUM]);
+        let [mut sum, ..] = simd.sum_folded(folded, folded);
+        if let Some(sinks) = scoring.sinks {
             // If this overflows, the result is rightly 0.
-            sum += (sinks[head] * LOG2_E - reference).exp2();
+            sum += (sinks[column.head] * LOG2_E - simd.lanes(&state[REFERENCE..])[0]).exp2();
         }
-        let factor = self.value_factor / sum;
+        let (values, factor) = (&mut values[..layer.format.value_dim], self.value_factor / sum);
         for value in values.iter_mut() {
             *value *= factor;
         }
-        let offset = (token * self.heads + head) * self.dim * self.dtype.size_bytes();
-        // SAFETY: the head is within the output, and only a column's last part gets here.
-        unsafe { self.dtype.narrow(values, self.out.add(offset)) };
+        let offset = (column.token * q.heads() + column.head) * values.len();
+        // SAFETY: the head is within the output, and is the caller's.
+        unsafe { q.dtype().narrow(values, self.out.add(offset * q.dtype().size_bytes())) };
+    }
+
+    /// The index of a column's first state.
+    #[inline(always)]
+    fn first(&self, Column { token, head }: Column) -> usize {
+        self.kept_before[token] * self.inputs.q.heads() + head * self.parts[token]
+    }
+
+    /// # Safety
+    /// These states must have been written.
+    #[inline(always)]
+    unsafe fn stored(&self, first: usize, count: usize) -> &[S::Vector] {
+        // SAFETY: the caller vouches for them.
+        unsafe {
+            slice::from_raw_parts(self.kept.add(first * self.state_len), count * self.state_len)
+        }
     }
 }
 
-/// Adds up the records' values in `values`, and returns their reference and sum of weights.
+/// Adds up `parts` in `whole`.
 #[inline(always)]
-fn merge(records: &[f32], values: &mut [f32]) -> (f32, f32) {
-    let records = records.chunks_exact(2 + values.len());
-    let reference = records.clone().fold(NO_REFERENCE, |max, record| max.max(record[0]));
-    let mut sum = 0.0;
-    values.fill(0.0);
-    for record in records {
-        let factor = (record[0] - reference).exp2();
-        sum += factor * record[1];
-        for (value, part) in values.iter_mut().zip(&record[2..]) {
-            *value += factor * part;
+fn merge<S: Simd>(simd: S, parts: &[S::Vector], whole: &mut [S::Vector]) {
+    whole.fill(simd.splat(0.0));
+    whole[REFERENCE] = simd.splat(NO_REFERENCE);
+    for part in parts.chunks_exact(whole.len()) {
+        whole[REFERENCE] = simd.max(whole[REFERENCE], part[REFERENCE]);
+    }
+    for part in parts.chunks_exact(whole.len()) {
+        let factor = math::exp2(simd, simd.sub(part[REFERENCE], whole[REFERENCE]));
+        for (sum, &part) in whole[SUM..].iter_mut().zip(&part[SUM..]) {
+            *sum = simd.mul_add(factor, part, *sum);
         }
     }
-    (reference, sum)
 }

@@ -62,7 +62,8 @@ fn reference(
 
 fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
     let rng = &mut Rng::with_seed(seed);
-    let mut dim = || [rng.usize(1..=512), rng.usize(1..=70), 64][rng.usize(..3)];
+    let mut dim =
+        || [rng.usize(1..=512), rng.usize(1..=70), 64, 16 * rng.usize(2..9)][rng.usize(..4)];
     let (key_dim, value_dim) = (dim(), dim());
     let (heads, group, tokens_per_block) =
         (rng.usize(1..=3), rng.usize(1..=7), 1 << rng.usize(..7));
@@ -117,6 +118,7 @@ fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
             .unwrap();
     // SAFETY: `pages` outlives the pool, and is not used otherwise.
     unsafe { pool.add_layer(format, blocks) }.unwrap();
+    pool.is_deterministic = seed.is_multiple_of(2);
     let pool = Arc::new(pool);
     let plan = |queries: &[usize], shared_prefixes: &[[i32; 3]]| {
         let (mut query_starts, mut slots) = (vec![0], Vec::new());
@@ -156,7 +158,7 @@ fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
     let q = draw::<E>(rng, dtype, slots.len() * heads * group * key_dim);
     let exact_q = as_stored(&q, None);
     let (mut expected, mut q_heads) = (Vec::new(), exact_q.chunks(key_dim));
-    for (row, (&len, queries)) in lens.iter().zip(queries).enumerate() {
+    for (row, (&len, queries)) in lens.iter().zip(&queries).enumerate() {
         for (position, head) in
             (len - queries..len).flat_map(|p| (0..heads * group).map(move |h| (p, h)))
         {
@@ -171,17 +173,35 @@ fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
         }
     }
 
-    for isa in Isa::available() {
-        let mut out = narrow::<E>(dtype, &vec![f32::NAN; expected.len()]);
+    let mut attend = |step: &Step, q: &[E], isa| {
+        let mut out = narrow::<E>(dtype, &vec![f32::NAN; q.len() / key_dim * value_dim]);
         let threads = [1, 2, 9][rng.usize(..3)];
         // SAFETY: nothing else uses `out` meanwhile, and any bytes are an `E`.
         let out_bytes = unsafe { &mut *bytes(&mut out) };
-        step.attend(0, view(&q, dtype, heads * group, key_dim), scoring, out_bytes, isa, threads)
+        step.attend(0, view(q, dtype, heads * group, key_dim), scoring, out_bytes, isa, threads)
             .unwrap();
+        out
+    };
+    for isa in Isa::available() {
+        let out = attend(&step, &q, isa);
+        if pool.is_deterministic {
+            // Each row's last token gets the same bits as a decode step that shares nothing.
+            let alone = plan(&vec![1; lens.len()], &[]).0;
+            let last = |all: &[E], dim: usize| -> Vec<E> {
+                let mut tokens = all.chunks(heads * group * dim);
+                queries.iter().flat_map(|n| tokens.nth(n - 1).unwrap()).copied().collect()
+            };
+            let [together, alone] =
+                [last(&out, value_dim), attend(&alone, &last(&q, key_dim), isa)];
+            let is_same = together.iter().zip(&alone).all(|(a, b)| a.load() == b.load());
+            assert!(is_same, "seed {seed}, {}: the step changes a result", isa.name());
+        }
         for (i, (out, expected)) in out.iter().zip(&expected).enumerate() {
             let error = (f64::from(out.load()) - expected).abs();
+            // Dot products of bf16 round the weights too, and values are up to 2.
+            let rounds_weights = dtype == Dtype::BFloat16 && isa.name() == "avx512";
             assert!(
-                error < 2e-5 + tolerance * expected.abs(),
+                error < 2e-5 + tolerance * (expected.abs() + f64::from(u8::from(rounds_weights))),
                 "seed {seed}, {}: element {i} is off by {error}",
                 isa.name()
             );
@@ -195,7 +215,7 @@ fn float32_equals_the_definition() {
 }
 
 #[test]
-fn bfloat16_is_rounded_only_once() {
+fn bfloat16_is_within_rounding() {
     (40..80).for_each(|seed| check::<bf16>(seed, Dtype::BFloat16, 1.0 / 256.0));
 }
 

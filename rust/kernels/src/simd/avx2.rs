@@ -55,6 +55,12 @@ unsafe impl Simd for Avx2 {
         }
     }
 
+    #[inline(always)]
+    unsafe fn load_quads(self, from: impl Fn(usize) -> *const u8) -> __m256 {
+        // SAFETY: the caller vouches for the memory, and `self` for the instructions.
+        unsafe { _mm256_loadu2_m128(from(1).cast(), from(0).cast()) }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
@@ -77,6 +83,24 @@ unsafe impl Simd for Avx2 {
         fn interleave(a: __m256, b: __m256) -> [__m256; 2] {
             let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+
+        fn transpose_quads(rows: [__m256; 4]) -> [__m256; 4] {
+            let [a, b, c, d] = rows;
+            let (ab, cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+            let (ab_high, cd_high) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+            [
+                _mm256_shuffle_ps::<0x44>(ab, cd),
+                _mm256_shuffle_ps::<0xee>(ab, cd),
+                _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+            ]
+        }
+
+        fn select(bits: u32, a: __m256, otherwise: f32) -> __m256 {
+            let shifts = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+            let signs = _mm256_sllv_epi32(_mm256_set1_epi32(bits as i32), shifts);
+            _mm256_blendv_ps(_mm256_set1_ps(otherwise), a, _mm256_castsi256_ps(signs))
         }
 
         fn fold(a: __m256, b: __m256) -> __m256 {

@@ -92,6 +92,17 @@ unsafe impl Simd for Avx512 {
         }
     }
 
+    #[inline(always)]
+    unsafe fn load_quads(self, from: impl Fn(usize) -> *const u8) -> __m512 {
+        // SAFETY: the caller vouches for the memory, and `self` for the instructions.
+        unsafe {
+            let vector = _mm512_castps128_ps512(_mm_loadu_ps(from(0).cast()));
+            let vector = _mm512_insertf32x4::<1>(vector, _mm_loadu_ps(from(1).cast()));
+            let vector = _mm512_insertf32x4::<2>(vector, _mm_loadu_ps(from(2).cast()));
+            _mm512_insertf32x4::<3>(vector, _mm_loadu_ps(from(3).cast()))
+        }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
@@ -113,6 +124,22 @@ unsafe impl Simd for Avx512 {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+        }
+
+        fn transpose_quads(rows: [__m512; 4]) -> [__m512; 4] {
+            let [a, b, c, d] = rows;
+            let (ab, cd) = (_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d));
+            let (ab_high, cd_high) = (_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d));
+            [
+                _mm512_shuffle_ps::<0x44>(ab, cd),
+                _mm512_shuffle_ps::<0xee>(ab, cd),
+                _mm512_shuffle_ps::<0x44>(ab_high, cd_high),
+                _mm512_shuffle_ps::<0xee>(ab_high, cd_high),
+            ]
+        }
+
+        fn select(bits: u32, a: __m512, otherwise: f32) -> __m512 {
+            _mm512_mask_blend_ps(bits as u16, _mm512_set1_ps(otherwise), a)
         }
 
         fn fold(a: __m512, b: __m512) -> __m512 {

@@ -20,7 +20,7 @@ pub(crate) use avx512::{Avx512, Bf16Dot};
 pub(crate) use portable::Portable;
 
 pub(crate) const CACHE_LINE_BYTES: usize = 64;
-pub(crate) const MAX_LANES: usize = 16;
+pub(crate) const MIN_LANES: usize = 4;
 
 /// Vectors of `f32`.
 ///
@@ -46,6 +46,12 @@ pub(crate) unsafe trait Simd: Copy + Sync {
     /// `2 * LANES` elements at `from` must be readable.
     unsafe fn load_fp8(self, from: *const Fp8) -> [Self::Vector; 2];
 
+    /// Loads each *quad* of four lanes from its own address.
+    ///
+    /// # Safety
+    /// 16 bytes must be readable at `from(i)`, for each `i` below `LANES / 4`.
+    unsafe fn load_quads(self, from: impl Fn(usize) -> *const u8) -> Self::Vector;
+
     fn splat(self, value: f32) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -62,6 +68,10 @@ pub(crate) unsafe trait Simd: Copy + Sync {
     fn shift_bits_left<const BITS: i32>(self, a: Self::Vector) -> Self::Vector;
     /// `a[0], b[0], a[1], b[1], ...`.
     fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+    /// Transposes the four vectors' first quads, their second quads, and so on.
+    fn transpose_quads(self, rows: [Self::Vector; 4]) -> [Self::Vector; 4];
+    /// The lanes of `a` whose bits are set, and `otherwise` in the rest.
+    fn select(self, bits: u32, a: Self::Vector, otherwise: f32) -> Self::Vector;
     /// Partial sums of the lanes of `a` and of `b`, packed for `sum_folded`.
     fn fold(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The sums of the lanes of `a`, `b`, `c` and `d`, from `fold(a, b)` and `fold(c, d)`.
@@ -73,28 +83,6 @@ pub(crate) unsafe trait Simd: Copy + Sync {
     unsafe fn load(self, from: *const f32) -> Self::Vector {
         // SAFETY: a vector is `LANES` floats.
         unsafe { from.cast::<Self::Vector>().read_unaligned() }
-    }
-
-    /// Splits two vectors into their even and their odd lanes, by repeating the perfect shuffle.
-    #[inline(always)]
-    fn deinterleave(self, mut pair: [Self::Vector; 2]) -> [Self::Vector; 2] {
-        for _ in 0..Self::LANES.ilog2() {
-            pair = self.interleave(pair[0], pair[1]);
-        }
-        pair
-    }
-
-    /// Transposes the first `LANES` vectors: as many perfect shuffles as an index has bits.
-    #[inline(always)]
-    fn transpose(self, mut square: [Self::Vector; MAX_LANES]) -> [Self::Vector; MAX_LANES] {
-        for _ in 0..Self::LANES.ilog2() {
-            let before = square;
-            for i in 0..Self::LANES / 2 {
-                [square[2 * i], square[2 * i + 1]] =
-                    self.interleave(before[i], before[i + Self::LANES / 2]);
-            }
-        }
-        square
     }
 
     #[inline(always)]
@@ -178,6 +166,19 @@ impl Isa {
             #[cfg(test)]
             Proof::Portable16(_) => "portable16",
         }
+    }
+
+    /// Names all that decides the bits of a result here, besides the inputs. It is part of the keys
+    /// of stored deterministic blocks.
+    pub fn arithmetic(self) -> String {
+        /// This grows with every change to the order or the rounding of a kernel's sums.
+        const VERSION: u32 = 1;
+        #[cfg(target_arch = "x86_64")]
+        let dots = self.bf16_dot().map(|_| is_x86_feature_detected!("avx512vbmi"));
+        #[cfg(not(target_arch = "x86_64"))]
+        let dots = None;
+        let extensions = dots.map_or("", |has_vbmi| if has_vbmi { " bf16 vbmi" } else { " bf16" });
+        format!("{VERSION} {} {}{extensions}", std::env::consts::ARCH, self.name())
     }
 
     /// The dot products of bf16 pairs, if they come with this instruction set here.

@@ -39,6 +39,12 @@ unsafe impl<const N: usize> Simd for Portable<N> {
     }
 
     #[inline]
+    unsafe fn load_quads(self, from: impl Fn(usize) -> *const u8) -> [f32; N] {
+        // SAFETY: the caller vouches for the memory.
+        from_fn(|i| unsafe { from(i / 4).cast::<f32>().add(i % 4).read_unaligned() })
+    }
+
+    #[inline]
     fn splat(self, value: f32) -> [f32; N] {
         [value; N]
     }
@@ -101,6 +107,16 @@ unsafe impl<const N: usize> Simd for Portable<N> {
     #[inline]
     fn interleave(self, a: [f32; N], b: [f32; N]) -> [[f32; N]; 2] {
         from_fn(|half| from_fn(|i| [a, b][i % 2][(half * N + i) / 2]))
+    }
+
+    #[inline]
+    fn transpose_quads(self, rows: [[f32; N]; 4]) -> [[f32; N]; 4] {
+        from_fn(|j| from_fn(|i| rows[i % 4][i / 4 * 4 + j]))
+    }
+
+    #[inline]
+    fn select(self, bits: u32, a: [f32; N], otherwise: f32) -> [f32; N] {
+        from_fn(|i| if bits >> i & 1 == 1 { a[i] } else { otherwise })
     }
 
     #[inline]
