@@ -30,6 +30,7 @@ from .connector.base import KVConnector as KVConnector
 from .connector.base import RequestData as RequestData
 from .connector.base import SchedulerOutput as SchedulerOutput
 from .engine.engine import Engine as Engine
+from .engine.llm import LLM as LLM
 from .engine.output_processor import Stream as Stream
 from .errors import AdapterLoadError as AdapterLoadError
 from .errors import AdapterTooLargeError as AdapterTooLargeError

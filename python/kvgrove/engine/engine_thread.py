@@ -1,0 +1,127 @@
+"""An engine on an event loop of its own, for callers that are not async."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from kvgrove.engine.engine import Engine
+from kvgrove.errors import EngineClosedError
+from kvgrove.kernels.cpu import end_openmp_pool
+
+T = TypeVar("T")
+
+_TICK_S = 0.1
+"""How often a caller who waits wakes up, to show progress and to take signals."""
+
+
+class EngineThread:
+    """Enters an engine in a new thread, and runs coroutines there for any other thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._is_stopping = asyncio.Event()
+        self._tasks: dict[Future[Any], asyncio.Task[None]] = {}
+        self._started: Future[None] = Future()
+        self._ended: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="kvgrove engine", daemon=True)
+
+    def start(self) -> None:
+        atexit.register(self.close)
+        self._thread.start()
+        try:
+            self._started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def call(
+        self, function: Callable[[], Awaitable[T]], on_tick: Callable[[], None] = lambda: None
+    ) -> T:
+        """Await `function()` on the loop. Ctrl-C cancels it, and is raised once it has ended."""
+        self.require_own_process()
+        end_openmp_pool()  # The caller's idle threads would take cores from the runner's.
+        future: Future[T] = Future()
+        try:
+            self._schedule(self._begin, function, future)
+            while not self._has_ended(future):
+                on_tick()
+        except BaseException:
+            self._schedule(self._cancel, future)
+            while not self._has_ended(future):
+                pass
+            raise
+        if not future.done():
+            raise EngineClosedError("the engine is closed")
+        return future.result()
+
+    def stop(self) -> None:
+        """Have the engine close, and do not wait. The collector may call this in any thread."""
+        if os.getpid() == self._pid:
+            self._schedule(self._is_stopping.set)
+
+    def close(self) -> None:
+        """Close the engine and wait. In a forked child, it is the parent's and is left alone."""
+        if os.getpid() == self._pid:
+            self.stop()
+            self._thread.join()
+            self._ended.result()
+
+    def require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineClosedError(
+                "the LLM runs in the process that forked this one, and serves only that: "
+                "make another in this process"
+            )
+
+    def _has_ended(self, future: Future[Any]) -> bool:
+        return bool(wait([future], _TICK_S).done) or self._ended.done()
+
+    def _schedule(self, callback: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed, which `_ended` shows.
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def _begin(self, function: Callable[[], Awaitable[T]], future: Future[T]) -> None:
+        async def answer() -> None:
+            try:
+                future.set_result(await function())
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:  # A SystemExit would otherwise end the loop.
+                future.set_exception(error)
+
+        def end(_: object) -> None:
+            del self._tasks[future]
+            if not future.done():
+                future.set_exception(EngineClosedError("the engine is closed"))
+
+        self._tasks[future] = self._loop.create_task(answer())
+        self._tasks[future].add_done_callback(end)
+
+    def _cancel(self, future: Future[Any]) -> None:
+        if future in self._tasks:
+            self._tasks[future].cancel()
+        elif not future.done():  # Ctrl-C came before the call was scheduled.
+            future.set_result(None)
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._serve())
+        except BaseException as error:
+            (self._ended if self._started.done() else self._started).set_exception(error)
+        finally:
+            atexit.unregister(self.close)
+            if not self._ended.done():
+                self._ended.set_result(None)
+
+    async def _serve(self) -> None:
+        async with self.engine:
+            self._started.set_result(None)
+            await self._is_stopping.wait()
