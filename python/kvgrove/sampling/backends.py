@@ -35,6 +35,9 @@ Scores: TypeAlias = tuple[list[float], list[dict[int, float]]]
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _LOGPROBS_MODES = {"raw": 1, "sampled": 2}
 
+_SLICE_ELEMENTS = 1 << 19
+"""The CPU draws from so many logits at a time, so that the temporaries stay in its cache."""
+
 
 class ScoredTokens(NamedTuple):
     """Tokens of a prompt, to be scored by consecutive rows of the logits."""
@@ -76,11 +79,19 @@ class CpuSamplingPlan:
 
     def read(self, results: Arrays, indices: Sequence[int]) -> Chosen:
         """Return the outcome of the draws with these indices."""
-        logits = ops.select(self._logits, [self._rows[index] for index in indices])
-        draws = [self._draws[index] for index in indices]
-        scores, errors = ops.adjusted(logits, draws)
-        self.errors |= {indices[row]: error for row, error in errors.items()}
-        return _choose_in_torch(logits, scores, draws)
+        tokens: list[int] = []
+        logprobs: dict[int, TokenLogprobs] = {}
+        size = max(1, _SLICE_ELEMENTS // self._logits.shape[1])
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            logits = ops.select(self._logits, [self._rows[index] for index in part]).float()
+            draws = [self._draws[index] for index in part]
+            scores, errors = ops.adjusted(logits, draws)
+            self.errors |= {part[row]: error for row, error in errors.items()}
+            chosen, asked = _choose_in_torch(logits, scores, draws)
+            tokens += chosen
+            logprobs |= {start + row: entry for row, entry in asked.items()}
+        return tokens, logprobs
 
     def read_scores(self, results: Arrays) -> list[Scores]:
         """Return the scores of each prompt."""
@@ -251,32 +262,38 @@ def _launch_and_read(
 
 def _choose_in_torch(logits: torch.Tensor, scores: torch.Tensor, draws: Sequence[Draw]) -> Chosen:
     """Draw from `scores`. The raw log-probabilities are those of `logits`."""
-    tokens = ops.argmax(scores)
     drawn = [row for row, draw in enumerate(draws) if not ops.is_greedy(draw.options)]
-    weights = None
+    is_mixed = len(drawn) < len(draws)
+    tokens = ops.argmax(scores) if is_mixed else torch.empty(len(draws), dtype=torch.int64)
+    weights: dict[int, torch.Tensor] = {}
     if drawn:
-        part = scores if len(drawn) == len(draws) else scores[drawn]
-        weights = ops.distribution(part, [draws[row].options for row in drawn])
-        tokens[drawn] = ops.draw(weights, [draws[row] for row in drawn])
+        matrix = ops.distribution(ops.select(scores, drawn), [draws[row].options for row in drawn])
+        tokens[drawn] = ops.draw(matrix, [draws[row] for row in drawn])
+        weights = dict(zip(drawn, matrix, strict=True))
 
-    asked = [row for row, draw in enumerate(draws) if draw.options.logprobs is not None]
-    if not asked:
-        return tokens.tolist(), {}
-    basis, places = logits[asked].float(), {row: place for place, row in enumerate(drawn)}
-    for at, row in enumerate(asked):
-        if draws[row].options.logprobs_mode == "raw":
+    chosen: list[int] = tokens.tolist()
+    logprobs: dict[int, TokenLogprobs] = {}
+    bases: dict[int, torch.Tensor] = {}
+    for row, options in enumerate(draw.options for draw in draws):
+        if options.logprobs is None:
             continue
-        if weights is not None and row in places:
-            basis[at] = weights[places[row]].log()
-        else:
-            basis[at] = -torch.inf
-            basis[at, tokens[row]] = 0
-    counts = [draws[row].options.logprobs or 0 for row in asked]
-    chosen, tops = ops.score(basis, tokens[asked], max(counts))
-    return tokens.tolist(), {
-        row: (logprob, dict(islice(top.items(), count)))
-        for row, logprob, top, count in zip(asked, chosen, tops, counts, strict=True)
-    }
+        if options.logprobs_mode == "raw":
+            bases[row] = logits[row]
+        elif row not in weights:
+            logprobs[row] = 0.0, {chosen[row]: 0.0} if options.logprobs else {}
+        elif options.temperature == options.top_p == 1 and not (options.top_k or options.min_p):
+            bases[row] = scores[row]  # So without penalties they equal the raw ones, bit for bit.
+        elif options.logprobs:
+            bases[row] = weights[row].log()
+        else:  # torch takes a slow path for the logarithm of each dropped token's zero.
+            logprobs[row] = float((weights[row][chosen[row]] / weights[row].sum()).log()), {}
+    if bases:
+        counts = [draws[row].options.logprobs or 0 for row in bases]
+        basis = torch.stack([row.float() for row in bases.values()])
+        values, tops = ops.score(basis, tokens[list(bases)], max(counts))
+        for row, value, top, count in zip(bases, values, tops, counts, strict=True):
+            logprobs[row] = value, dict(islice(top.items(), count))
+    return chosen, logprobs
 
 
 @cache

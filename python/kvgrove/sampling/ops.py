@@ -284,8 +284,9 @@ _GPU_SLICE_ELEMENTS = 1 << 26
 
 
 def select(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
-    """Select rows on the CPU, without a copy if they are all of them."""
-    return logits if rows == list(range(len(logits))) else logits[rows]
+    """Select rows on the CPU, without a copy if they are consecutive."""
+    start, end = (rows[0], rows[0] + len(rows)) if rows else (0, 0)
+    return logits[start:end] if rows == list(range(start, end)) else logits[rows]
 
 
 def argmax(scores: torch.Tensor) -> torch.Tensor:
