@@ -68,6 +68,7 @@ from .outputs import Delta as Delta
 from .outputs import EngineStats as EngineStats
 from .outputs import Output as Output
 from .outputs import Result as Result
+from .outputs import Score as Score
 from .outputs import ToolCall as ToolCall
 from .params import BeamSearch as BeamSearch
 from .params import Chat as Chat

@@ -42,6 +42,9 @@ class NewRequest(NamedTuple):
     adapter: str | None = None
     """The key of its adapter, which may have weights for the tower."""
 
+    continuations: tuple[NDArray[np.int32], ...] = ()
+    """For a call of `score`, the tokens that are given for each sample."""
+
 
 class ScheduledSequence(NamedTuple):
     """One sequence's part of a batch."""
@@ -55,8 +58,8 @@ class ScheduledSequence(NamedTuple):
     samples: bool
     """Whether the step reaches its last known token, and so chooses the next."""
 
-    scores_prompt: bool
-    """Whether the logits of all its tokens are wanted, for the prompt's log-probabilities."""
+    is_scored: bool
+    """Whether the logits of all its tokens are wanted, to score a prompt or a continuation."""
 
     draft: Draft | None
 
@@ -112,12 +115,15 @@ class BeamStep(NamedTuple):
     results: list[Output] | None
 
 
-class PromptLogprobs(NamedTuple):
-    """The log-probabilities of a prompt's tokens from the position `start` on."""
+class TokenScores(NamedTuple):
+    """The log-probabilities of the tokens of a prompt or a continuation, from `start` on."""
 
     start: int
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
+
+    greedy_tokens: list[int]
+    """The likeliest token at each position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +143,12 @@ class RunnerOutput:
     """For the samples that asked, one for each token that they gained."""
 
     beams: dict[int, BeamStep] = field(default_factory=dict)
-    prompt_logprobs: dict[int, PromptLogprobs] = field(default_factory=dict)
+
+    scores: dict[SampleId, TokenScores] = field(default_factory=dict)
+    """For each sequence that `is_scored`, those of the tokens that follow the step's."""
+
+    first_scores: dict[int, TokenScores] = field(default_factory=dict)
+    """For a request with continuations whose prompt ends, those of each one's first token."""
 
     errors: dict[int, Exception] = field(default_factory=dict)
     """The requests that failed alone. Their entries in the other fields mean nothing."""

@@ -119,6 +119,10 @@ class SchedulerConfig:
     max_step_tokens: int = 2048
     """The most tokens in a step. Longer prompts are computed in chunks."""
 
+    max_scored_tokens: int | None = None
+    """The most tokens of a step whose logits are kept, for `score` or `prompt_logprobs`. The
+    default is as many as have 2**24 logits on the CPU, and 2**27 on any other device."""
+
     max_waiting: int = 4096
     """The most requests that queue to start. Further callers wait their turn, or are refused."""
 
@@ -132,7 +136,7 @@ class SchedulerConfig:
     """Gives a seed to each request that has none, so that the same series of them is repeatable."""
 
     def __post_init__(self) -> None:
-        for name, least in ("max_model_len", 1), ("seed", 0):
+        for name, least in ("max_model_len", 1), ("max_scored_tokens", 1), ("seed", 0):
             if (value := getattr(self, name)) is not None:
                 checks.set_fields(self, **{name: checks.integer(name, value, least)})
         if self.overlap is not None:

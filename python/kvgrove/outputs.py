@@ -96,6 +96,31 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Score:
+    """How likely a continuation is after a context."""
+
+    token_ids: list[int]
+    """The tokens that were scored."""
+
+    logprobs: list[float]
+    """One for each token, from the model's own distribution."""
+
+    total: float
+    """Their sum."""
+
+    is_greedy: bool
+    """Whether each token is the likeliest, so that greedy decoding would give exactly these."""
+
+    context_tokens: int
+
+    cached_tokens: int = field(compare=False)
+    """The context's tokens that were not computed for this call."""
+
+    model_id: str | None = field(compare=False)
+    """The weights that the engine had when the call ended."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
     """A token that one output gained. A beam's only delta is the whole of it."""
 

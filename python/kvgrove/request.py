@@ -55,9 +55,20 @@ _LEGAL_MOVES: dict[RequestStatus, frozenset[RequestStatus]] = {
 }
 
 
+@dataclass(eq=False, slots=True)
+class Continuation:
+    """Tokens that are scored after a prompt, and what is known of them so far."""
+
+    tokens: NDArray[np.int32]
+    logprobs: list[float] = field(default_factory=list)
+
+    greedy_tokens: list[int] = field(default_factory=list)
+    """The likeliest token at each position."""
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Request:
-    """One call of `generate` or `stream`. Resource managers and connectors may read it."""
+    """One call of `generate`, `stream` or `score`. Resource managers and connectors may read it."""
 
     request_id: int
     """Unique in its engine, and ascending in the order of arrival."""
@@ -110,6 +121,10 @@ class Request:
 
     outputs: list[Output] = field(default_factory=list, repr=False)
     """The samples as they grow. Beams appear when the search ends."""
+
+    continuations: tuple[Continuation, ...] = field(default=(), repr=False)
+    """What `score` was given, longest first. Each has an output, which stays empty until it has
+    been scored. Up to `width` of them fork from the prompt at a time, as samples do."""
 
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
     prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
@@ -181,6 +196,11 @@ class Request:
     def unfinished_outputs(self) -> list[Output]:
         return [output for output in self.outputs if output.finish_reason is None]
 
+    def forget_scores(self) -> None:
+        """Have all continuations scored again."""
+        for output in self.outputs if self.continuations else ():
+            output.token_ids, output.finish_reason = [], None
+
     def prefill_tokens(self) -> NDArray[np.int32]:
         """Return the tokens that it starts with: the prompt and its first unfinished sample."""
         outputs = self.unfinished_outputs()
@@ -216,6 +236,9 @@ class SequenceState:
     forks: list[Output] = field(default_factory=list)
     """The samples that get sequences of their own once this one has computed the prompt."""
 
+    has_continuation: bool = False
+    """Whether its tokens go on past the prompt, with a continuation that is being scored."""
+
     num_external: int = 0
     """The tokens before the pending ones that the connector loads during the next step."""
 
@@ -224,6 +247,19 @@ class SequenceState:
 
     is_active: bool = True
     """False once it has ended or was closed. A batch in flight may still have a row for it."""
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the logits of all its pending tokens are wanted."""
+        return self.has_continuation or self.request.max_reuse() is not None
+
+    @property
+    def will_fork(self) -> bool:
+        """Whether its request's sequences change when it reaches its last known token."""
+        continuations = self.request.continuations
+        if continuations and self.output and not self.has_continuation:
+            return len(continuations[self.output.index].tokens) > 1
+        return bool(self.forks)
 
     def set_external(self, num_tokens: int) -> None:
         """Count on the connector for so many tokens in the next step."""

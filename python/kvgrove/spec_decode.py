@@ -163,7 +163,7 @@ class Speculator:
             state = states[request_id]
             if not seq.samples or state.search or output.error_of(seq.sample_id):
                 continue
-            if state.has_ended(sample):
+            if state.has_ended(sample) or state.request.continuations:
                 self.proposer.remove(seq.sample_id)
                 continue
             lengths = self._lengths.setdefault(request_id, {})

@@ -332,7 +332,8 @@ def _block_ids(
 
 
 def _has_several_rows(request: Request) -> bool:
-    return request.is_beam_search or request.width > 1
+    """Return whether a connector sees only the prompt, since the tokens after it may branch."""
+    return request.is_beam_search or request.width > 1 or bool(request.continuations)
 
 
 def _read_offer(answer: Iterable[object]) -> tuple[int, bool]:

@@ -45,6 +45,10 @@ _log = logging.getLogger("kvgrove")
 _POLL_S = 0.01
 """How often requests that find no room are tried again. Nothing tells of room from outside."""
 
+_CPU_SCORED_LOGITS = 1 << 24
+_GPU_SCORED_LOGITS = 1 << 27
+_ASSUMED_VOCAB_SIZE = 1 << 17
+
 
 class EngineCore:
     """Joins a scheduler, which runs on the event loop, to a runner in the executor's thread."""
@@ -115,6 +119,7 @@ class EngineCore:
             cache.core,
             self.kv,
             config.max_step_tokens,
+            config.max_scored_tokens or _default_scored_tokens(model, cache.device.type),
             draft_limits,
             self.adapters,
             connector_scheduler,
@@ -322,3 +327,8 @@ class EngineCore:
     def _require_open(self) -> None:
         if self.is_closing:
             raise EngineClosedError("the engine is closed")
+
+
+def _default_scored_tokens(model: Model, device_type: str) -> int:
+    logits = _CPU_SCORED_LOGITS if device_type == "cpu" else _GPU_SCORED_LOGITS
+    return max(1, logits // (getattr(model, "vocab_size", None) or _ASSUMED_VOCAB_SIZE))

@@ -13,7 +13,7 @@ import anyio
 import torch
 
 from kvgrove import checks
-from kvgrove.cache.inputs import Media
+from kvgrove.cache.inputs import Integers, Media
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
@@ -21,7 +21,7 @@ from kvgrove.connector.base import KVConnector
 from kvgrove.engine.core import EngineCore
 from kvgrove.engine.input_processor import InputProcessor, Prompt, conversation_id
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
-from kvgrove.engine.output_processor import OutputCollector, Stream
+from kvgrove.engine.output_processor import OutputCollector, Stream, score_of
 from kvgrove.engine.weights import WeightsManager, WeightSource
 from kvgrove.errors import (
     ArgumentTypeError,
@@ -37,7 +37,7 @@ from kvgrove.models.loader import load, load_tokenizer, read_chat_template
 from kvgrove.models.protocol import Model
 from kvgrove.models.response_format import check_parser_names
 from kvgrove.models.tokenizer import Tokenizer
-from kvgrove.outputs import EngineStats, Result
+from kvgrove.outputs import EngineStats, Result, Score
 from kvgrove.params import BeamSearch, Sampling, checked_kwargs
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
@@ -361,6 +361,26 @@ class Engine:
         )
         async with self._submitted(request, adapter, wait, is_streamed=True) as collector:
             yield Stream(collector)
+
+    async def score(
+        self,
+        context: Prompt,
+        continuations: Iterable[str | Integers],
+        *,
+        salt: str | bytes | None = None,
+        adapter: str | None = None,
+    ) -> list[Score]:
+        """Return how likely each text or list of token ids is after a prompt, in their order.
+
+        The context is computed once, and may be a hit. `salt` and `adapter` are as in `generate`.
+        """
+        self._require_running()
+        request, given = await self._input_processor.process_scoring(context, continuations, salt)
+        if not given:
+            return []
+        async with self._submitted(request, adapter, True, is_streamed=False) as collector:
+            result = await collector.result()
+        return [score_of(continuation, result) for continuation in given]
 
     def end_conversation(
         self,

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count
@@ -27,6 +27,7 @@ from kvgrove.errors import (
 )
 from kvgrove.images import PromptImages, image_parts
 from kvgrove.layers import Recurrent, checked_layers, window_of
+from kvgrove.models.continuations import TAIL_CHARS, encode_apart, encode_context, encode_pairs
 from kvgrove.models.generation_config import GenerationConfig
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.image_support import ImageSupport
@@ -35,7 +36,7 @@ from kvgrove.models.rewrite_point import RewritePointFinder
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import Output
 from kvgrove.params import BeamSearch, Chat, Sampling
-from kvgrove.request import Request
+from kvgrove.request import Continuation, Request
 from kvgrove.sampling.grammar import GrammarCompiler
 from kvgrove.utils import RunInThread, running_loop
 
@@ -53,6 +54,8 @@ _MAX_CHARS_PER_TOKEN = 32
 _MIN_TEXT_LIMIT_CHARS = 1 << 20
 """Text that is longer than this, and far longer than the context, is not worth tokenising."""
 
+_MAX_CONTINUATIONS = 1 << 16
+
 
 class InputProcessor:
     """Checks requests against one model. `run` calls a function in the runner's thread."""
@@ -67,6 +70,7 @@ class InputProcessor:
         run: RunInThread,
     ) -> None:
         self._model = model
+        self._max_step_tokens = config.max_step_tokens
         self._run = run
         self._clock = clock
         self._defaults = defaults
@@ -177,6 +181,62 @@ class InputProcessor:
             if decoding.prompt_logprobs is not None:
                 request.prompt_logprobs, request.prompt_top_logprobs = [None], [{}]
         return request
+
+    async def process_scoring(
+        self, context: Prompt, continuations: Iterable[str | Integers], salt: str | bytes | None
+    ) -> tuple[Request, list[Continuation]]:
+        """Return a request that scores each distinct continuation, and the caller's, in order."""
+        context, given = await self._tokenize_continuations(context, continuations)
+        for index, tokens in enumerate(given):
+            if not len(tokens):
+                raise InvalidArgumentError(f"continuation {index} has no tokens")
+            self._require_in_vocabulary(f"continuation {index}", int(tokens.max()))
+        longest = max(map(len, given), default=1)
+        decoding = Sampling(max_tokens=longest, temperature=0)
+        request = await self.process(context, decoding, salt, None, 0, None, True, None)
+        if request.max_new_tokens < longest:
+            raise RequestTooLargeError(
+                f"the context has {request.prompt_len} tokens and a continuation has {longest}, "
+                f"but {self._limit} is {self.max_context}"
+            )
+        distinct = {tokens.tobytes(): Continuation(tokens) for tokens in given}
+        request.continuations = tuple(sorted(distinct.values(), key=lambda own: -len(own.tokens)))
+        request.outputs = [Output(index=index) for index in range(len(distinct))]
+        num_forks = sum(len(own.tokens) > 1 for own in request.continuations)
+        request.width = max(1, min(num_forks, self._max_step_tokens))
+        request.new_parser = None
+        return request, [distinct[tokens.tobytes()] for tokens in given]
+
+    async def _tokenize_continuations(
+        self, context: Prompt, continuations: Iterable[Any]
+    ) -> tuple[Prompt, list[NDArray[np.int32]]]:
+        """Return the continuations' tokens, and the context, which is tokenised if they need it."""
+        items = checks.items("continuations", continuations)
+        if len(items) > _MAX_CONTINUATIONS:
+            raise RequestTooLargeError(
+                f"there are {len(items):,} continuations, above the limit of {_MAX_CONTINUATIONS:,}"
+            )
+        texts = [item for item in items if isinstance(item, str)]
+        if len(texts) not in (0, len(items)) or not all(isinstance(own, Iterable) for own in items):
+            raise ArgumentTypeError("continuations must be all texts, or all lists of token ids")
+        if "" in texts:
+            raise InvalidArgumentError(f"continuation {texts.index('')} has no tokens")
+        if not texts and not isinstance(context, str):
+            return context, list(map(token_array, items))
+        tokenizer = self._require_tokenizer("text")
+        chars = sum(map(len, texts)) + (len(context) if isinstance(context, str) else 0)
+        self._require_short(chars)
+
+        def encode(context: Prompt) -> tuple[Prompt, Sequence[Any]]:
+            if not isinstance(context, str):
+                return context, encode_apart(tokenizer, texts)
+            if not texts:
+                return encode_context(tokenizer, context), items
+            return encode_pairs(tokenizer, context, texts)
+
+        is_long = chars + TAIL_CHARS * len(texts) > _INLINE_CHARS
+        context, found = await self._in_thread(encode, context) if is_long else encode(context)
+        return context, list(map(token_array, found))
 
     def _checked_decoding(self, decoding: object) -> Sampling | BeamSearch:
         if isinstance(decoding, Sampling):

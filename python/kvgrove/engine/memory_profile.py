@@ -84,7 +84,10 @@ def divide_memory(
         raise _no_room(scheduler, device, free)
     sized = replace(cache, memory_utilization=None)
     trial_cache = replace(sized, max_bytes=trial_bytes, state_slots=None, host_bytes=0, reuse=False)
-    trial_scheduler = replace(scheduler, max_waiting=len(lengths))
+    # Beams and samples can fill a step with rows that have logits. Scored prompts stand for them.
+    trial_scheduler = replace(
+        scheduler, max_waiting=len(lengths), max_scored_tokens=scheduler.max_step_tokens
+    )
 
     def run_trial() -> int:
         engine = new_engine(

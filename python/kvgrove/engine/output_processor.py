@@ -1,5 +1,6 @@
 """Makes text, deltas and results of the scheduler's events, and hands them to the callers."""
 
+import math
 from collections import deque
 from typing import Self, TypeAlias
 
@@ -10,8 +11,8 @@ from kvgrove.cache.inputs import Media
 from kvgrove.detokenizer import AnswerParser, IncrementalDetokenizer, lazy_text
 from kvgrove.errors import ModelError, OutputTruncatedError
 from kvgrove.models.tokenizer import Tokenizer
-from kvgrove.outputs import Delta, FinishReason, Output, Result, ToolCall
-from kvgrove.request import Request
+from kvgrove.outputs import Delta, FinishReason, Output, Result, Score, ToolCall
+from kvgrove.request import Continuation, Request
 from kvgrove.scheduler.scheduler import Stop
 from kvgrove.scheduler.update import RequestEvent
 from kvgrove.utils import Signal
@@ -218,6 +219,20 @@ class OutputProcessor:
             text=lazy_text(self._tokenizer, prompt, request.decoding.stop, request.eos_token_ids),
         )
         return _parsed(sample, collector.parsers[output.index], []) if collector.parsers else sample
+
+
+def score_of(continuation: Continuation, result: Result) -> Score:
+    """Return the caller's own copy of what a finished request has found of a continuation."""
+    token_ids = continuation.tokens.tolist()
+    return Score(
+        token_ids=token_ids,
+        logprobs=list(continuation.logprobs),
+        total=math.fsum(continuation.logprobs),
+        is_greedy=continuation.greedy_tokens == token_ids,
+        context_tokens=result.prompt_tokens,
+        cached_tokens=result.cached_tokens,
+        model_id=result.model_id,
+    )
 
 
 def _parsed(output: Output, parser: AnswerParser, unread: list[int]) -> Output:

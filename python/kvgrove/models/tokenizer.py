@@ -49,6 +49,7 @@ class Tokenizer:
         self._max_id = max(tokenizer.get_vocab().values())
         self._bytes: dict[int, bytes] = {}
         self._parsers = parsers
+        self.bos_token_id: int | None = tokenizer.bos_token_id
         self.eos_token_id: int | None = tokenizer.eos_token_id
         self.backend: tokenizers.Tokenizer
         """The tokenizer in the form that `DecodeStream` takes."""

@@ -8,7 +8,6 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,10 +36,13 @@ _LOGPROBS_MODES = {"raw": 1, "sampled": 2}
 
 
 class ScoredTokens(NamedTuple):
-    """Tokens of a prompt, to be scored by consecutive rows of the logits."""
+    """Given tokens, to be scored by consecutive rows of the logits."""
 
     first_row: int
+
     tokens: NDArray[np.int32]
+    """`[rows, n]`: the tokens that each row scores. With `alternatives`, `n` is 1."""
+
     alternatives: int
 
 
@@ -114,7 +116,7 @@ class GpuSamplingPlan:
         """For each draw with logits processors, what they raised."""
 
         self.errors: dict[int, Exception] = {}
-        self._lengths = [len(prompt.tokens) for prompt in prompts]
+        self._lengths = [prompt.tokens.size for prompt in prompts]
         token_lists = array("i")
         drawn = np.array(list(map(partial(_row_of, token_lists), rows, draws)), _row_dtype())
         table = self._table = np.concatenate([drawn, *map(_rows_of_prompt, prompts)])
@@ -264,7 +266,7 @@ def _choose_in_torch(logits: torch.Tensor, scores: torch.Tensor, draws: Sequence
         return tokens.tolist(), {}
     basis, places = logits[asked].float(), {row: place for place, row in enumerate(drawn)}
     for at, row in enumerate(asked):
-        if draws[row].options.logprobs_mode == "raw":
+        if ops.reports_raw_logprobs(draws[row]):
             continue
         if weights is not None and row in places:
             basis[at] = weights[places[row]].log()
@@ -272,11 +274,13 @@ def _choose_in_torch(logits: torch.Tensor, scores: torch.Tensor, draws: Sequence
             basis[at] = -torch.inf
             basis[at, tokens[row]] = 0
     counts = [draws[row].options.logprobs or 0 for row in asked]
-    chosen, tops = ops.score(basis, tokens[asked], max(counts))
-    return tokens.tolist(), {
-        row: (logprob, dict(islice(top.items(), count)))
-        for row, logprob, top, count in zip(asked, chosen, tops, counts, strict=True)
-    }
+    logprobs: dict[int, TokenLogprobs] = {}
+    for count in set(counts):  # Ranked together, a row's ties would depend on the others' counts.
+        group = [at for at, own in enumerate(counts) if own == count]
+        rows = [asked[at] for at in group]
+        found = ops.score(ops.select(basis, group), tokens[rows, None], count)
+        logprobs |= zip(rows, zip(*found, strict=True), strict=True)
+    return tokens.tolist(), dict(sorted(logprobs.items()))
 
 
 @cache
@@ -305,11 +309,12 @@ def _row_of(token_lists: "array[int]", logits_row: int, draw: Draw) -> tuple[Any
         if len(draw.answer) < options.min_tokens:
             token_lists.extend(draw.stop_token_ids)
     mask = len(token_lists)
+    mode = "raw" if ops.reports_raw_logprobs(draw) else "sampled"
     if draw.mask is not None:
         token_lists.frombytes(draw.mask.bits.data)
     return (
         *(draw.seed, options.top_p, logits_row, -1, -1, -1),
-        0 if options.logprobs is None else _LOGPROBS_MODES[options.logprobs_mode],
+        0 if options.logprobs is None else _LOGPROBS_MODES[mode],
         *(draw.sample, len(draw.answer), min(options.top_k or 0, MAX_TOKEN)),
         0 if ops.is_greedy(options) else min(max(options.temperature, 1e-30), 1e30),
         options.min_p,
@@ -320,9 +325,9 @@ def _row_of(token_lists: "array[int]", logits_row: int, draw: Draw) -> tuple[Any
 
 
 def _rows_of_prompt(prompt: ScoredTokens) -> NDArray[np.void]:
-    rows = np.zeros(len(prompt.tokens), _row_dtype())
-    rows["logits_row"] = prompt.first_row + np.arange(len(rows))
-    rows["given_token"], rows["logprobs"] = prompt.tokens, _LOGPROBS_MODES["raw"]
+    rows = np.zeros(prompt.tokens.size, _row_dtype())
+    rows["logits_row"] = prompt.first_row + np.arange(len(rows)) // prompt.tokens.shape[1]
+    rows["given_token"], rows["logprobs"] = prompt.tokens.ravel(), _LOGPROBS_MODES["raw"]
     return rows
 
 

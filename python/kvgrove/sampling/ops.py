@@ -11,7 +11,7 @@ and on a GPU by sample.cu, which must take the same steps.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +77,15 @@ def has_penalties(options: Sampling) -> bool:
         or options.repetition_penalty != 1
         or options.suppress_tokens
         or options.min_tokens
+    )
+
+
+def reports_raw_logprobs(draw: Draw) -> bool:
+    """Return whether a draw's log-probabilities are the model's own, in either mode."""
+    options = draw.options
+    is_truncated = options.top_k or options.top_p < 1 or options.min_p
+    return options.logprobs_mode == "raw" or not (
+        options.temperature != 1 or is_truncated or has_penalties(options) or is_constrained(draw)
     )
 
 
@@ -263,9 +272,13 @@ def _mix(state: NDArray[Any]) -> NDArray[Any]:
 def score(
     logits: torch.Tensor, tokens: torch.Tensor, alternatives: int
 ) -> tuple[list[float], list[dict[int, float]]]:
-    """Return each row's token's log-probability, and its best possible tokens, best first."""
+    """Return the log-probabilities of `[rows, n]` tokens, and each row's best tokens, best first.
+
+    A row's values depend on nothing but that row, so a drawn token and a given one get the same
+    bits. Which of several tied tokens are listed depends on `alternatives`.
+    """
     norms = logsumexp(logits)[:, None]
-    chosen: list[float] = (logits.gather(1, tokens[:, None]).float() - norms)[:, 0].tolist()
+    chosen: list[float] = (logits.gather(1, tokens).float() - norms).flatten().tolist()
     if not alternatives:
         return chosen, [{} for _ in chosen]
     best, ids = topk(logits, alternatives)
@@ -290,7 +303,7 @@ def select(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
 
 def argmax(scores: torch.Tensor) -> torch.Tensor:
     """Return the first largest of each row on the CPU, where only NumPy's is vectorised."""
-    return torch.from_numpy(scores.float().numpy().argmax(-1))
+    return torch.from_numpy(np.concatenate([part.numpy().argmax(-1) for part in _slices(scores)]))
 
 
 def topk(scores: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -329,9 +342,13 @@ def logsumexp(logits: torch.Tensor) -> torch.Tensor:
     """Return what `log_softmax` subtracts from each row, in float32.
 
     `torch.logsumexp` rounds differently, by some 2e-5 for a large vocabulary, and over a beam's
-    tokens that adds up to a visible gap from transformers' score. The rows go in slices, whose
-    temporaries stay in the processor's cache.
+    tokens that adds up to a visible gap from transformers' score. It may also share one row's sum
+    among threads, whereas `log_softmax` on the CPU sums each row in one thread, in one order.
     """
+    return torch.cat([part.amax(-1) - part.log_softmax(-1).amax(-1) for part in _slices(logits)])
+
+
+def _slices(logits: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Give the rows in float32, so few at a time that temporaries stay in the processor's cache."""
     elements = _GPU_SLICE_ELEMENTS if logits.device.type in GPU_TYPES else _CPU_SLICE_ELEMENTS
-    parts = (part.float() for part in logits.split(max(1, elements // logits.shape[1])))
-    return torch.cat([part.amax(-1) - part.log_softmax(-1).amax(-1) for part in parts])
+    return (part.float() for part in logits.split(max(1, elements // logits.shape[1])))

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from kvgrove.batch import (
     BeamStep,
     NewRequest,
-    PromptLogprobs,
     RunnerOutput,
     SampleId,
     ScheduledSequence,
@@ -28,10 +27,11 @@ from kvgrove.errors import GrammarError, InvalidArgumentError, ModelError
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.params import BeamSearch, Sampling
 from kvgrove.sampling import ops
-from kvgrove.sampling.backends import ScoredTokens, load_kernel, plan_sampling
+from kvgrove.sampling.backends import load_kernel, plan_sampling
 from kvgrove.sampling.beam_search import BeamSelection, Search
 from kvgrove.sampling.grammar import MaskWorker, Position, SampleMatchers
 from kvgrove.sampling.ops import Draw, Mask, has_penalties
+from kvgrove.sampling.scoring import ScoringPlan
 from kvgrove.storage.memory import GPU_TYPES, Arrays, Download, Tensors, upload
 
 _NOT_FINITE = "the model's logits for this request are NaN or infinite"
@@ -140,6 +140,7 @@ class Sampler:
             and ops.is_greedy(options)
             and not (has_penalties(options) or is_constrained or self._keeps_answers)
             and (options.n, options.logprobs) == (1, None)
+            and not request.continuations
         )
         repeats = isinstance(options, Sampling) and options.repetition_penalty != 1
         prompt_tokens = np.unique(request.prompt) if repeats else request.prompt[:0]
@@ -163,7 +164,7 @@ class Sampler:
         return on_host.to(self._device) if self._is_on_gpu else on_host
 
     def prepare(self, sequences: tuple[ScheduledSequence, ...]) -> NDArray[np.int64] | None:
-        """Prepare for a forward pass. Return the prompt tokens whose logits are wanted too."""
+        """Prepare for a forward pass. Return the scored tokens, whose logits are wanted too."""
         if sequences is not self._sequences:
             self._find_rows(sequences)
         if self._has_grammars:
@@ -175,8 +176,8 @@ class Sampler:
         rows, scored, token, logit = [], [], 0, 0
         for index, seq in enumerate(sequences):
             draft_tokens = len(seq.draft) if seq.draft else 0
-            logits = seq.num_tokens if seq.scores_prompt else seq.num_rows * seq.samples
-            if seq.scores_prompt:
+            logits = seq.num_tokens if seq.is_scored else seq.num_rows * seq.samples
+            if seq.is_scored:
                 scored.append(np.arange(token, token + seq.num_tokens))
             if logits:
                 state = self.requests[seq.sample_id[0]]
@@ -255,9 +256,7 @@ class SampledStep:
         self._first_nodes: dict[SampleId, int] = {}
         """For each draft, the index of the draw that follows its first token."""
 
-        self._prompt_starts: dict[int, int] = {}
-        """For each request whose prompt is scored, the position of the step's first score."""
-
+        self._scoring = ScoringPlan()
         self._beams: BeamSelection | None = None
 
     def take_argmax(self, logits: torch.Tensor) -> Tensors:
@@ -287,9 +286,11 @@ class SampledStep:
                     errors[row.seq.sample_id[0]] = error
         valid_rows = [row for row in self._rows if row.seq.sample_id[0] not in errors]
         rows, draws = self._plan_draws(previous.unread_tokens() if previous else {}, masks)
-        self._plan = plan_sampling(
-            device, rows, draws, self._plan_prompts(valid_rows), max_scratch_rows
-        )
+        for state, seq, _, first_token, first_logit, _ in valid_rows:
+            if seq.is_scored or state.request.continuations:
+                position = int(self._metadata.positions[first_token])
+                self._scoring.add(state.request, seq, position, first_logit)
+        self._plan = plan_sampling(device, rows, draws, self._scoring.tokens, max_scratch_rows)
         searches = {row.state.search: row.last_logit for row in valid_rows if row.state.search}
         self._beams = BeamSelection(searches) if searches else None
         self.has_searches = bool(searches)
@@ -299,6 +300,7 @@ class SampledStep:
         )
         tensors: dict[Hashable, torch.Tensor] = {"largest": logits.amax(-1)}
         tensors |= self._plan.launch(logits, inputs, previous.tokens if previous else None)
+        tensors |= self._scoring.launch(logits)
         if self._beams:
             tensors |= self._beams.launch(logits, inputs)
         self.tokens = tensors.get("tokens")
@@ -324,7 +326,7 @@ class SampledStep:
             _add_non_finite(self._metadata, results["flags"], output)
         if not self._takes_argmax:
             self._read_samples(results)
-            self._read_prompts(results)
+            self._scoring.read(self._plan, results, output)
             self._read_searches(results)
         elif self._rows:
             output.tokens[:] = results["tokens"].tolist()
@@ -344,7 +346,8 @@ class SampledStep:
             self._targets.append((state, sample))
         for row in samples:  # A prompt's last row gives all samples their first token.
             state = row.state
-            for fork in () if state.answers[row.seq.sample_id[1]] else range(1, len(state.answers)):
+            has_forked = state.answers[row.seq.sample_id[1]] or state.request.continuations
+            for fork in () if has_forked else range(1, len(state.answers)):
                 rows.append(row.last_logit)
                 draws.append(state.draw(fork, (), masks.get((row.seq.sample_id, -1))))
                 self._targets.append((state, fork))
@@ -360,17 +363,6 @@ class SampledStep:
                     mask = masks.get((row.seq.sample_id, node))
                     draws.append(row.state.draw(row.seq.sample_id[1], paths[node], mask))
         return rows, draws
-
-    def _plan_prompts(self, rows: list[_Row]) -> list[ScoredTokens]:
-        """List the prompt tokens that each follow one of the step's tokens."""
-        prompts = []
-        for row in (row for row in rows if row.seq.scores_prompt):
-            request, start = row.state.request, int(self._metadata.positions[row.first_token]) + 1
-            if len(tokens := request.prompt[start : start + row.seq.num_tokens]):
-                alternatives = cast(Sampling, request.decoding).prompt_logprobs or 0
-                prompts.append(ScoredTokens(row.first_logit, tokens, alternatives))
-                self._prompt_starts[request.request_id] = start
-        return prompts
 
     def _read_samples(self, results: Arrays) -> None:
         output = self._output
@@ -427,14 +419,6 @@ class SampledStep:
             for row, node in walks:
                 output.accepted.setdefault(row.seq.sample_id, []).append(node)
 
-    def _read_prompts(self, results: Arrays) -> None:
-        if self._prompt_starts:
-            all_scores = zip(
-                self._prompt_starts.items(), self._plan.read_scores(results), strict=True
-            )
-            for (request_id, start), scores in all_scores:
-                self._output.prompt_logprobs[request_id] = PromptLogprobs(start, *scores)
-
     def _read_searches(self, results: Arrays) -> None:
         if self._beams is None:
             return
@@ -485,7 +469,10 @@ def _check_vocabulary(row: _Row, size: int, output: RunnerOutput) -> None:
         largest["the trie"] = options.allowed.max_token_id if options.allowed is not None else 0
     elif options.logit_bias and not row.state.answers[0]:
         largest["logit_bias"] = max(options.logit_bias)
-    if row.seq.scores_prompt:
+    if request.continuations:
+        if not row.seq.is_scored:
+            largest["a continuation"] = int(np.concatenate(request.continuations).max())
+    elif row.seq.is_scored:
         largest["the prompt"] = int(request.prompt[1:].max(initial=0))
     for what, token in largest.items():
         if token >= size:

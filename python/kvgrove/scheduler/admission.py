@@ -184,6 +184,8 @@ class MaxUtilization(AdmissionPolicy):
     """Sets aside room for the known tokens only, and preempts when output outgrows the pool."""
 
     def reserved_blocks(self, request: Request) -> int:
+        if request.continuations:  # All their tokens are known.
+            return self._kv.blocks_to_finish(request)
         if request.is_beam_search and request.num_starts:
             # A search begins again from its prompt, and should have to do that only once.
             return self._kv.blocks_to_finish(request)

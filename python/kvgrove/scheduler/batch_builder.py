@@ -43,9 +43,8 @@ class BatchLayout:
             if samples := count == seq.num_pending:
                 self.endings.append(seq)
             sample_id = request.request_id, output.index if output else 0
-            scores = request.prompt_logprobs is not None and request.max_reuse() is not None
             scheduled.append(
-                ScheduledSequence(sample_id, seq.num_rows, count, samples, scores, draft)
+                ScheduledSequence(sample_id, seq.num_rows, count, samples, seq.is_scored, draft)
             )
         self.scheduled = tuple(scheduled)
         self.num_tokens = sum(self.token_counts.values())
@@ -54,14 +53,14 @@ class BatchLayout:
         self.changes_shape = bool(
             drafts
             or len(self.sampled) < len(self.endings)
-            or any(seq.forks for seq in self.sampled)
+            or any(seq.will_fork for seq in self.sampled)
         )
         """Whether the rows of the next step depend on this one's output: beams, drafts or forks."""
 
         self.is_steady = (
             self.num_tokens == len(self.sampled) == len(sequences)
             and not (self.changes_shape or any(self.external))
-            and not any(row.scores_prompt for row in scheduled)
+            and not any(row.is_scored for row in scheduled)
         )
         """Whether each row only decodes a token, so that the next step can have the same layout."""
 
@@ -70,7 +69,8 @@ class BatchLayout:
         return {
             seq
             for seq in self.sampled
-            if seq.output and len(seq.output.token_ids) + 1 >= seq.request.max_new_tokens
+            if seq.request.continuations
+            or (seq.output and len(seq.output.token_ids) + 1 >= seq.request.max_new_tokens)
         }
 
 
@@ -97,6 +97,7 @@ class BatchBuilder:
         core: KVCacheCore,
         kv: KVManager,
         max_step_tokens: int,
+        max_scored_tokens: int,
         draft_limits: DraftLimits | None,
         adapters: PeftCacheManager,
         connector: ConnectorScheduler | None,
@@ -104,6 +105,7 @@ class BatchBuilder:
         self._core = core
         self._kv = kv
         self._max_step_tokens = max_step_tokens
+        self._max_scored_tokens = max_scored_tokens
         self._draft_limits = draft_limits
         self._adapters = adapters
         self._connector = connector
@@ -182,16 +184,24 @@ class BatchBuilder:
         """Share the tokens that decoding rows leave. A prompt may get none.
 
         Half go to the shortest of the most urgent prompts, so that a short prompt does not wait out
-        a long one. The rest go to the prompts in order, so that a long one is not starved.
+        a long one. The rest go to the prompts in order, so that a long one is not starved. The
+        tokens that are scored have a budget of their own too, which bounds the step's logits.
         """
         chunks = {seq: 0 for seq in sequences if seq.num_pending > 1}
         budget = self._max_step_tokens - sum(seq.num_rows for seq in sequences if seq not in chunks)
         level = max((seq.request.level for seq in chunks), default=0)
         most_urgent = [seq for seq in chunks if seq.request.level == level]
         shortest_first = sorted(most_urgent, key=attrgetter("num_pending"))
-        for prompts, kept_back in (shortest_first, budget - budget // 2), (list(chunks), 0):
+        scored_budget = self._max_scored_tokens
+        for prompts, kept_back, scored_kept_back in (
+            (shortest_first, budget - budget // 2, scored_budget - scored_budget // 2),
+            (list(chunks), 0, 0),
+        ):
             for seq in prompts:
                 tokens = min(seq.num_pending - chunks[seq], budget - kept_back)
+                if seq.is_scored:
+                    tokens = min(tokens, scored_budget - scored_kept_back)
+                    scored_budget -= tokens
                 chunks[seq] += tokens
                 budget -= tokens
         return chunks
@@ -225,6 +235,7 @@ class BatchBuilder:
                 grammar=request.grammar,
                 images=request.images,
                 adapter=request.adapter,
+                continuations=tuple(each.tokens for each in request.continuations),
                 answers=tuple(tuple(output.token_ids) for output in request.outputs),
             )
             for request in requests

@@ -10,6 +10,7 @@ from kvgrove.cache.inputs import context
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import DEFAULT_PRIORITY, with_output
 from kvgrove.errors import CacheFullError, RequestTooLargeError
+from kvgrove.outputs import Output
 from kvgrove.params import BeamSearch
 from kvgrove.request import Request, SequenceState
 from kvgrove.scheduler.image_chunks import has_pending_image
@@ -69,13 +70,17 @@ class KVManager:
     def require_fit(self, request: Request) -> None:
         """Raise unless a new request could take its first step at its full width, were it alone."""
         self._has_bidirectional_images |= bool(self._image_blocks(request))
-        needed = max(self._blocks_to_widen(request), self.least_blocks(request))
+        needed = self.least_blocks(request)
+        if request.continuations:
+            detail = f" with a continuation of {request.max_new_tokens}"
+        else:
+            needed = max(needed, self._blocks_to_widen(request))
+            detail = f" at width {request.width}" if request.width > 1 else ""
         if needed > self.total_blocks:
-            width = f" at width {request.width}" if request.width > 1 else ""
             states = self._cache.stats().states
             beside = f", beside state_slots={states.total_slots}" if states else ""
             raise RequestTooLargeError(
-                f"a prompt of {request.prompt_len} tokens{width} needs {needed} blocks, but the "
+                f"a prompt of {request.prompt_len} tokens{detail} needs {needed} blocks, but the "
                 f"whole cache has {self.total_blocks} blocks ({self.device_tokens} tokens){beside}"
             )
 
@@ -108,7 +113,9 @@ class KVManager:
 
         Samples can take turns, but beams cannot, and a part of a trie's entry is no answer.
         """
-        if not isinstance(request.decoding, BeamSearch):
+        if request.continuations:
+            blocks = self._blocks(request.prompt_len, request.max_new_tokens, 1)
+        elif not isinstance(request.decoding, BeamSearch):
             blocks = self._blocks(request.prompt_len, request.num_output_tokens + 1, 1)
         elif request.decoding.allowed:
             blocks = self._blocks(request.prompt_len, request.max_new_tokens, request.width)
@@ -224,7 +231,8 @@ class KVManager:
         request.num_starts += 1
         request.identity = self._cache.identity
         output = outputs[0] if outputs else None
-        seq = SequenceState(request=request, sequence=sequence, output=output, forks=outputs[1:])
+        forks = [] if request.continuations else outputs[1:]
+        seq = SequenceState(request=request, sequence=sequence, output=output, forks=forks)
         request.sequences = [seq]
         self.note_hit(seq)
         seq.recount()
@@ -246,6 +254,22 @@ class KVManager:
         seq.forks = []
         request.sequences += children
         return children
+
+    def fork_continuations(self, seq: SequenceState, outputs: list[Output]) -> None:
+        """Follow a computed prompt with each output's continuation. The first output is `seq`'s.
+
+        No logits of a continuation's last token are wanted, so that one is left out.
+        """
+        request = seq.request
+        seq.sequence.rewind(len(seq.sequence) - request.prompt_len)
+        request.sequences += [
+            SequenceState(request=request, sequence=seq.sequence.fork(), output=output)
+            for output in outputs[1:]
+        ]
+        for own, output in zip(request.sequences, outputs, strict=True):
+            own.sequence.append(request.continuations[output.index].tokens[:-1])
+            own.has_continuation = True
+            own.recount()
 
     def swap_out(self, request: Request) -> bool:
         """Move a running request's blocks to the host, and return whether all found room."""
@@ -269,7 +293,7 @@ class KVManager:
             return False
         request.hit_limit = hit - hit % self.tokens_per_block
         if request.num_starts == 1:
-            request.cached_tokens = request.hit_limit
+            request.cached_tokens = min(request.cached_tokens, request.hit_limit)
         return True
 
     def close(self, request: Request) -> None:
@@ -300,9 +324,10 @@ class KVManager:
         return self._blocks(request.prompt_len, new_tokens, request.width)
 
     def _blocks_of_outputs(self, request: Request, new_tokens: int) -> int:
-        rows = len(request.unfinished_outputs()) or request.width
+        rows = min(len(request.unfinished_outputs()), request.width) or request.width
         image_blocks = self._image_blocks(request)
-        is_resumed = request.num_starts > bool(request.sequences) and not request.is_beam_search
+        forks_at_prompt = request.is_beam_search or request.continuations
+        is_resumed = request.num_starts > bool(request.sequences) and not forks_at_prompt
         if is_resumed and (self.has_state or any(self._group_limits)):
             # The first sample has left the prompt's end behind, so the others may compute it again.
             return rows * (self._blocks(request.prompt_len, new_tokens, 1) + image_blocks)

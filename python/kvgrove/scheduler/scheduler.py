@@ -194,6 +194,7 @@ class Scheduler:
         for request in list(self.running):
             self._requeue(request, may_swap=keep_kv)
         for request in [] if keep_kv else [*self._waiting, *self._blocked]:
+            request.forget_scores()
             if request.status is RequestStatus.SWAPPED:
                 self._drop_swapped(request)
 
@@ -410,7 +411,7 @@ class Scheduler:
 
     def _give_up(self, request: Request) -> None:
         reason = self._kv.describe_outside_blocks(self.running)
-        if not request.num_output_tokens:
+        if request.continuations or not request.num_output_tokens:
             text = f"for {BLOCKED_TIMEOUT_S:g} s the request has found no room: {reason}"
             self._fail(request, CacheFullError(text))
             return

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from kvgrove.batch import RunnerOutput
+from kvgrove.batch import RunnerOutput, TokenScores
 from kvgrove.cache.core import Reservation
 from kvgrove.outputs import FinishReason, Output
 from kvgrove.request import Request, SequenceState
@@ -38,7 +38,7 @@ class SequenceUpdater:
             sampled, tokens = sampled + list(children), tokens + list(children.values())
         else:
             reservation.commit(tokens, non_finite=output.non_finite)
-        if output.logprobs or output.prompt_logprobs or output.drafts or not layout.is_steady:
+        if output.logprobs or output.drafts or not layout.is_steady:
             self._record(layout, output)
         self.num_steps += 1
         self.num_computed_tokens += layout.num_tokens
@@ -46,6 +46,10 @@ class SequenceUpdater:
             request, sample = seq.request, seq.output
             if not seq.is_active or sample is None:
                 self.num_computed_tokens -= 1
+                continue
+            if request.continuations:
+                if not self._advance_scoring(seq, output):
+                    ended.append(request)
                 continue
             sample.token_ids.append(token)
             if request.needs_token_events:
@@ -68,6 +72,27 @@ class SequenceUpdater:
         seq.request.sequences.remove(seq)
         seq.close()
         return True
+
+    def _advance_scoring(self, seq: SequenceState, output: RunnerOutput) -> bool:
+        """Go on from the end of a prompt or of a continuation. Return as `finish_sample` does.
+
+        The token that was drawn there is of no use, and is never computed.
+        """
+        request = seq.request
+        assert seq.output is not None
+        if seq.has_continuation:
+            seq.output.token_ids = request.continuations[seq.output.index].tokens.tolist()
+            return self.finish_sample(seq, "length")
+        scores = output.first_scores[request.request_id]
+        for sample in request.unfinished_outputs():
+            continuation = request.continuations[sample.index]
+            continuation.logprobs = [scores.logprobs[sample.index]]
+            continuation.greedy_tokens = [scores.greedy_tokens[sample.index]]
+            if len(continuation.tokens) == 1:
+                sample.token_ids, sample.finish_reason = continuation.tokens.tolist(), "length"
+        if longer := request.unfinished_outputs():
+            self._kv.fork_continuations(seq, longer[: request.width])
+        return bool(longer)
 
     def _advance_searches(self, layout: BatchLayout, output: RunnerOutput) -> list[Request]:
         """Note the new width of each beam search, and return those that have ended."""
@@ -118,16 +143,14 @@ class SequenceUpdater:
         for seq, external in zip(layout.sequences, layout.external, strict=True):
             if external and seq.is_active:
                 self._kv.note_hit(seq)
-        if not (output.logprobs or output.prompt_logprobs or output.drafts):
+        for seq, row in zip(layout.sequences, layout.scheduled, strict=True):
+            if seq.is_active and (scores := output.scores.get(row.sample_id)):
+                _add_scores(seq, scores)
+        if not (output.logprobs or output.drafts):
             return
         for request in layout.token_counts:
             if request.finished:
                 continue
-            scores = output.prompt_logprobs.get(request.request_id)
-            if scores and request.prompt_logprobs and request.prompt_top_logprobs:
-                known = len(request.prompt_logprobs) - scores.start
-                request.prompt_logprobs += scores.logprobs[known:]
-                request.prompt_top_logprobs += scores.top_logprobs[known:]
             for seq in request.sequences:
                 if (sample := seq.output) is None:
                     continue
@@ -136,6 +159,18 @@ class SequenceUpdater:
                     for logprob, top in output.logprobs.get((request.request_id, sample.index), ()):
                         sample.logprobs.append(logprob)
                         sample.top_logprobs.append(top)
+
+
+def _add_scores(seq: SequenceState, scores: TokenScores) -> None:
+    request = seq.request
+    if seq.has_continuation and seq.output:
+        continuation = request.continuations[seq.output.index]
+        continuation.logprobs[scores.start :] = scores.logprobs
+        continuation.greedy_tokens[scores.start :] = scores.greedy_tokens
+    elif request.prompt_logprobs and request.prompt_top_logprobs:
+        known = len(request.prompt_logprobs) - scores.start
+        request.prompt_logprobs += scores.logprobs[known:]
+        request.prompt_top_logprobs += scores.top_logprobs[known:]
 
 
 def _commit_reshaping(layout: BatchLayout, reservation: Reservation, output: RunnerOutput) -> None:
