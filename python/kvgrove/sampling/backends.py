@@ -8,7 +8,6 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,10 +39,13 @@ _SLICE_ELEMENTS = 1 << 19
 
 
 class ScoredTokens(NamedTuple):
-    """Tokens of a prompt, to be scored by consecutive rows of the logits."""
+    """Given tokens, to be scored by consecutive rows of the logits."""
 
     first_row: int
+
     tokens: NDArray[np.int32]
+    """`[rows, n]`: the tokens that each row scores. With `alternatives`, `n` is 1."""
+
     alternatives: int
 
 
@@ -125,7 +127,7 @@ class GpuSamplingPlan:
         """For each draw with logits processors, what they raised."""
 
         self.errors: dict[int, Exception] = {}
-        self._lengths = [len(prompt.tokens) for prompt in prompts]
+        self._lengths = [prompt.tokens.size for prompt in prompts]
         token_lists = array("i")
         drawn = np.array(list(map(partial(_row_of, token_lists), rows, draws)), _row_dtype())
         table = self._table = np.concatenate([drawn, *map(_rows_of_prompt, prompts)])
@@ -273,27 +275,24 @@ def _choose_in_torch(logits: torch.Tensor, scores: torch.Tensor, draws: Sequence
 
     chosen: list[int] = tokens.tolist()
     logprobs: dict[int, TokenLogprobs] = {}
-    bases: dict[int, torch.Tensor] = {}
-    for row, options in enumerate(draw.options for draw in draws):
-        if options.logprobs is None:
+    # Rows go by their number of alternatives. Ranked together, ties would depend on the others'.
+    groups: dict[int, dict[int, torch.Tensor]] = {}
+    for row, draw in enumerate(draws):
+        if (count := draw.options.logprobs) is None:
             continue
-        if options.logprobs_mode == "raw":
-            bases[row] = logits[row]
+        if ops.reports_raw_logprobs(draw):
+            groups.setdefault(count, {})[row] = logits[row]
         elif row not in weights:
-            logprobs[row] = 0.0, {chosen[row]: 0.0} if options.logprobs else {}
-        elif options.temperature == options.top_p == 1 and not (options.top_k or options.min_p):
-            bases[row] = scores[row]  # So without penalties they equal the raw ones, bit for bit.
-        elif options.logprobs:
-            bases[row] = weights[row].log()
+            logprobs[row] = 0.0, {chosen[row]: 0.0} if count else {}
+        elif count:
+            groups.setdefault(count, {})[row] = weights[row].log()
         else:  # torch takes a slow path for the logarithm of each dropped token's zero.
-            logprobs[row] = float((weights[row][chosen[row]] / weights[row].sum()).log()), {}
-    if bases:
-        counts = [draws[row].options.logprobs or 0 for row in bases]
-        basis = torch.stack([row.float() for row in bases.values()])
-        values, tops = ops.score(basis, tokens[list(bases)], max(counts))
-        for row, value, top, count in zip(bases, values, tops, counts, strict=True):
-            logprobs[row] = value, dict(islice(top.items(), count))
-    return chosen, logprobs
+            own = weights[row].numpy()  # NumPy sums in one order, whatever the number of threads.
+            logprobs[row] = float(np.log(own[chosen[row]] / own.sum())), {}
+    for count, bases in groups.items():
+        found = ops.score(torch.stack([*bases.values()]), tokens[list(bases), None], count)
+        logprobs |= zip(bases, zip(*found, strict=True), strict=True)
+    return chosen, dict(sorted(logprobs.items()))
 
 
 @cache
@@ -322,11 +321,12 @@ def _row_of(token_lists: "array[int]", logits_row: int, draw: Draw) -> tuple[Any
         if len(draw.answer) < options.min_tokens:
             token_lists.extend(draw.stop_token_ids)
     mask = len(token_lists)
+    mode = "raw" if ops.reports_raw_logprobs(draw) else "sampled"
     if draw.mask is not None:
         token_lists.frombytes(draw.mask.bits.data)
     return (
         *(draw.seed, options.top_p, logits_row, -1, -1, -1),
-        0 if options.logprobs is None else _LOGPROBS_MODES[options.logprobs_mode],
+        0 if options.logprobs is None else _LOGPROBS_MODES[mode],
         *(draw.sample, len(draw.answer), min(options.top_k or 0, MAX_TOKEN)),
         0 if ops.is_greedy(options) else min(max(options.temperature, 1e-30), 1e30),
         options.min_p,
@@ -337,9 +337,9 @@ def _row_of(token_lists: "array[int]", logits_row: int, draw: Draw) -> tuple[Any
 
 
 def _rows_of_prompt(prompt: ScoredTokens) -> NDArray[np.void]:
-    rows = np.zeros(len(prompt.tokens), _row_dtype())
-    rows["logits_row"] = prompt.first_row + np.arange(len(rows))
-    rows["given_token"], rows["logprobs"] = prompt.tokens, _LOGPROBS_MODES["raw"]
+    rows = np.zeros(prompt.tokens.size, _row_dtype())
+    rows["logits_row"] = prompt.first_row + np.arange(len(rows)) // prompt.tokens.shape[1]
+    rows["given_token"], rows["logprobs"] = prompt.tokens.ravel(), _LOGPROBS_MODES["raw"]
     return rows
 
 
