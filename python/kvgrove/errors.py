@@ -9,6 +9,9 @@ if TYPE_CHECKING:
 class KVGroveError(Exception):
     """The base of all kvgrove's errors."""
 
+    prompt_index: int | None = None
+    """The place of the prompt at fault, if the error is one prompt's in a call of an `LLM`."""
+
 
 class InvalidArgumentError(KVGroveError, ValueError):
     """An argument has a value that cannot be used."""
@@ -34,7 +37,7 @@ class OutputTruncatedError(CacheFullError):
         self.result = result
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (str(self), self.result)
+        return type(self), (str(self), self.result), vars(self)
 
 
 class RequestTooLargeError(KVGroveError, ValueError):

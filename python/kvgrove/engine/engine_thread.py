@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import concurrent.futures.thread  # noqa: F401 (Its hook at exit must run after ours.)
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -9,8 +10,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from kvgrove.engine.engine import Engine
-from kvgrove.errors import EngineClosedError
+from kvgrove.engine.offline_engine import OfflineEngine
+from kvgrove.errors import EngineClosedError, KVGroveError
 from kvgrove.kernels.cpu import end_openmp_pool
 
 T = TypeVar("T")
@@ -18,11 +19,13 @@ T = TypeVar("T")
 _TICK_S = 0.1
 """How often a caller who waits wakes up, to show progress and to take signals."""
 
+_open_threads: set["EngineThread"] = set()
+
 
 class EngineThread:
     """Enters an engine in a new thread, and runs coroutines there for any other thread."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: OfflineEngine) -> None:
         self.engine = engine
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
@@ -31,9 +34,12 @@ class EngineThread:
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="kvgrove engine", daemon=True)
+        self._own_threads = [self._thread]
 
     def start(self) -> None:
-        atexit.register(self.close)
+        # Hooks run last first, and that of `weakref.finalize` ends the runner's thread.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
         self._thread.start()
         try:
             self._started.result()
@@ -45,7 +51,7 @@ class EngineThread:
         self, function: Callable[[], Awaitable[T]], on_tick: Callable[[], None] = lambda: None
     ) -> T:
         """Await `function()` on the loop. Ctrl-C cancels it, and is raised once it has ended."""
-        self.require_own_process()
+        self.require_callable()
         end_openmp_pool()  # The caller's idle threads would take cores from the runner's.
         future: Future[T] = Future()
         try:
@@ -69,15 +75,21 @@ class EngineThread:
     def close(self) -> None:
         """Close the engine and wait. In a forked child, it is the parent's and is left alone."""
         if os.getpid() == self._pid:
+            self.require_callable()
             self.stop()
             self._thread.join()
             self._ended.result()
 
-    def require_own_process(self) -> None:
+    def require_callable(self) -> None:
+        """Raise where a wait for the engine would never end."""
         if os.getpid() != self._pid:
             raise EngineClosedError(
                 "the LLM runs in the process that forked this one, and serves only that: "
                 "make another in this process"
+            )
+        if threading.current_thread() in self._own_threads:
+            raise KVGroveError(
+                "an LLM cannot be called from code that it runs, such as a logits processor"
             )
 
     def _has_ended(self, future: Future[Any]) -> bool:
@@ -111,17 +123,37 @@ class EngineThread:
             future.set_result(None)
 
     def _run(self) -> None:
+        _open_threads.add(self)
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._serve())
         except BaseException as error:
             (self._ended if self._started.done() else self._started).set_exception(error)
         finally:
-            atexit.unregister(self.close)
+            _open_threads.discard(self)
             if not self._ended.done():
                 self._ended.set_result(None)
 
     async def _serve(self) -> None:
         async with self.engine:
+            self._own_threads.append(await self.engine.runner_thread())
             self._started.set_result(None)
             await self._is_stopping.wait()
+
+
+def _close_all() -> None:
+    for thread in list(_open_threads):
+        thread.close()
+
+
+def _close_all_if_alone() -> None:
+    """Close before `atexit`, where the thread pools that a store flushes in refuse all work.
+
+    Python has yet to wait for the program's other threads, which may still be using an engine.
+    """
+    if all(own.daemon or own is threading.main_thread() for own in threading.enumerate()):
+        _close_all()
+
+
+with suppress(AttributeError, RuntimeError):  # The hook is CPython's, and refused during exit.
+    threading._register_atexit(_close_all_if_alone)  # type: ignore[attr-defined]  # noqa: SLF001

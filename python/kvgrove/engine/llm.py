@@ -1,20 +1,21 @@
 """The engine without `async`, for scripts and notebooks."""
 
-import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
 
+from kvgrove import checks
 from kvgrove.cache.manager import KVCacheManager
-from kvgrove.engine.engine import Engine
 from kvgrove.engine.engine_thread import EngineThread
 from kvgrove.engine.input_processor import Prompt
+from kvgrove.engine.offline_batch import OfflineBatch
+from kvgrove.engine.offline_engine import OfflineEngine
 from kvgrove.engine.weights import WeightSource
-from kvgrove.errors import KVGroveError
+from kvgrove.errors import ArgumentTypeError, EngineClosedError, KVGroveError
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result
@@ -23,12 +24,19 @@ from kvgrove.params import BeamSearch, Sampling
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+Decoding: TypeAlias = Sampling | BeamSearch | None
+Salt: TypeAlias = str | bytes | None
+
 
 class LLM:
-    """An `Engine` behind plain calls. It takes the same model and options."""
+    """An `Engine` behind plain calls. It takes the same model and options.
+
+    Any thread may call it, with or without a running event loop. It is closed by `close`, by
+    leaving a `with`, by garbage collection, or when the interpreter exits.
+    """
 
     def __init__(self, model: Model, **options: Any) -> None:
-        self._start(Engine(model, **options))
+        self._start(OfflineEngine(model, **options))
 
     @classmethod
     def from_pretrained(
@@ -36,15 +44,19 @@ class LLM:
     ) -> Self:
         """Load a transformers model, with the options of `Engine.from_pretrained`."""
         llm = cls.__new__(cls)
-        llm._start(Engine.from_pretrained(name_or_folder, **options))  # noqa: SLF001
+        llm._start(OfflineEngine.from_pretrained(name_or_folder, **options))  # noqa: SLF001
         return llm
 
-    def _start(self, engine: Engine) -> None:
+    def _start(self, engine: OfflineEngine) -> None:
         self._engine = engine
+        self._caller = threading.local()
         self._pausing_threads: list[int] = []
         self._thread = EngineThread(engine)
         weakref.finalize(self, self._thread.stop).atexit = False
         self._thread.start()
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError("an LLM cannot be pickled or copied: make one in each process")
 
     def __enter__(self) -> Self:
         return self
@@ -78,22 +90,66 @@ class LLM:
         """The most tokens of a prompt and its answer, or `None` if there is no limit."""
         return self._engine.max_request_tokens
 
+    @property
+    def partial_results(self) -> list[Any] | None:
+        """If this thread's last list of prompts was stopped by an error or Ctrl-C, its results.
+
+        A prompt that had not ended has `None`.
+        """
+        results: list[Any] | None = getattr(self._caller, "partial_results", None)
+        return results
+
+    @overload
     def generate(
         self,
         prompts: Iterable[Prompt],
-        decoding: Sampling | BeamSearch | list[Sampling | BeamSearch] | None = None,
+        decoding: Decoding | Iterable[Decoding] = None,
         *,
-        salt: str | bytes | None = None,
-        adapter: str | None = None,
+        salt: Salt | Iterable[Salt] = None,
+        adapter: str | Iterable[str | None] | None = None,
         progress: bool = True,
-    ) -> list[Result]:
-        """Answer each prompt, and return the results in the prompts' order."""
-        if threading.get_ident() in self._pausing_threads:
-            raise KVGroveError("no answer can come inside `paused`: leave the block first")
-        prompts = list(prompts)
-        decodings = decoding if isinstance(decoding, list) else [decoding] * len(prompts)
-        generate = partial(self._engine.generate, salt=salt, adapter=adapter)
-        return self._thread.call(lambda: asyncio.gather(*map(generate, prompts, decodings)))
+        return_exceptions: Literal[False] = False,
+    ) -> list[Result]: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        decoding: Decoding | Iterable[Decoding] = None,
+        *,
+        salt: Salt | Iterable[Salt] = None,
+        adapter: str | Iterable[str | None] | None = None,
+        progress: bool = True,
+        return_exceptions: bool,
+    ) -> list[Result | KVGroveError]: ...
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        decoding: Decoding | Iterable[Decoding] = None,
+        *,
+        salt: Salt | Iterable[Salt] = None,
+        adapter: str | Iterable[str | None] | None = None,
+        progress: bool = True,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """Answer each prompt, in an order that reuses prefixes. The results are in their order.
+
+        `decoding`, `salt` and `adapter` are each one value, or a list with one for each prompt.
+
+        A prompt's error has its `prompt_index`. It stops the call, as Ctrl-C does, and leaves
+        `partial_results`. With `return_exceptions`, it takes the place of the result instead.
+        """
+        engine = self._engine
+
+        def answer(
+            prompt: Prompt, decoding: Decoding, salt: Salt, adapter: str | None, tenant: bytes
+        ) -> Awaitable[Result]:
+            return engine.generate(prompt, decoding, salt=salt, adapter=adapter, tenant=tenant)
+
+        batch = OfflineBatch(self._thread, engine.check, answer, return_exceptions)
+        options = {"decoding": decoding, "salt": salt, "adapter": adapter}
+        return self._run(batch, "prompts", prompts, options, progress)
 
     @contextmanager
     def paused(self, release_memory: bool = False) -> Iterator[None]:
@@ -133,3 +189,29 @@ class LLM:
     def stats(self) -> EngineStats:
         """Count steps, tokens and requests. `llm.cache.stats()` counts blocks and hits."""
         return self._engine.stats()
+
+    def _run(
+        self,
+        batch: OfflineBatch,
+        name: str,
+        prompts: Iterable[Any],
+        options: Mapping[str, Any],
+        progress: bool,
+    ) -> list[Any]:
+        self._caller.partial_results = None
+        self._require_unpaused()
+        try:
+            batch.run(name, prompts, options, checks.instance("progress", progress, bool))
+        except BaseException as error:
+            self._caller.partial_results = batch.results
+            if batch.num_ended:
+                error.add_note(f"{batch.num_ended:,} results are in the LLM's `partial_results`.")
+            raise
+        return batch.results
+
+    def _require_unpaused(self) -> None:
+        self._thread.require_callable()
+        if not self._engine.is_running:
+            raise EngineClosedError("the LLM is closed")
+        if threading.get_ident() in self._pausing_threads:
+            raise KVGroveError("no answer can come inside `paused`: leave the block first")

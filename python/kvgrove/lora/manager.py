@@ -140,6 +140,10 @@ class PeftCacheManager(BaseResourceManager):
         async with self._names_lock:
             self._host.remove(name)
 
+    def require_known(self, name: str) -> None:
+        """Raise `UnknownAdapterError` unless requests may ask for this name."""
+        self._host.source(name)
+
     async def attach(self, request: Request, name: str, wait: bool) -> None:
         """Bind a new request to the weights that a name stands for now, until `end_request`."""
         request.adapter = self._submitted[request] = key = await self._host.pin(name, wait)
@@ -238,13 +242,13 @@ class HostCache:
             self._keep(weights)
 
     def remove(self, name: str) -> None:
-        key = self._source(name).key
+        key = self.source(name).key
         del self.sources[name]
         self._release(key)
 
     async def pin(self, name: str, wait: bool) -> str:
         """Return the key of the weights that a name stands for, once they are loaded and pinned."""
-        key = self._source(name).key
+        key = self.source(name).key
         if key in self.weights and self._overtakes < MAX_OVERTAKES:
             self._overtakes += self._lacks_room
         elif wait:
@@ -274,7 +278,7 @@ class HostCache:
         self._turns.append(turn := object())
         try:
             while True:
-                source = self._source(name)  # It may be replaced or unloaded at any wait.
+                source = self.source(name)  # It may be replaced or unloaded at any wait.
                 if self._turns[0] is turn:
                     if source.key in self.weights:
                         return source.key
@@ -314,7 +318,7 @@ class HostCache:
         if weights.key not in self.weights:
             self._keep(weights)
 
-    def _source(self, name: str) -> _Source:
+    def source(self, name: str) -> _Source:
         self.require_open()
         if name not in self.sources:
             raise UnknownAdapterError(f"there is no adapter named {name!r}: load_adapter adds one")

@@ -102,17 +102,25 @@ class Scheduler:
         self.num_swaps = 0
 
     @property
+    def max_batch_size(self) -> int:
+        return self._config.max_batch_size
+
+    @property
     def num_waiting(self) -> int:
         return self._waiting.count + len(self._blocked) + len(self.conversations.held)
 
-    async def enqueue(self, request: Request, wait: bool) -> None:
-        """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
+    def validate(self, request: Request) -> None:
+        """Raise unless a new request could run, were it alone."""
         if request.width > self._config.max_step_tokens:
             raise RequestTooLargeError(
                 f"a width of {request.width} is above "
                 f"max_step_tokens={self._config.max_step_tokens}"
             )
         self._kv.require_fit(request)
+
+    async def enqueue(self, request: Request, wait: bool) -> None:
+        """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
+        self.validate(request)
         self._limit_output(request, self._kv.total_blocks, "the whole cache has no room for more")
         self._budget.add(request)
         self.conversations.add(request)

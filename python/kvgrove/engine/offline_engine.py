@@ -1,0 +1,61 @@
+"""An engine with what a list of prompts needs: checks ahead of time, and an order for reuse."""
+
+import threading
+import zlib
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from kvgrove import checks
+from kvgrove.engine.engine import Engine
+from kvgrove.engine.input_processor import Prompt
+from kvgrove.params import BeamSearch, Sampling
+
+_KEY_POSITIONS = np.array(list(accumulate(range(1100), lambda at, _: at + 1 + at // 64)))
+"""The ends of the prefixes that a sort key stands for. Each is about a 64th past the last."""
+
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class CheckedPrompt(NamedTuple):
+    num_tokens: int
+
+    sort_key: bytes
+    """Sorting by it makes neighbours of prompts that can share a prefix."""
+
+
+class OfflineEngine(Engine):
+    """The engine of an `LLM`."""
+
+    @property
+    def max_batch_size(self) -> int:
+        return self._core.scheduler.max_batch_size
+
+    async def runner_thread(self) -> threading.Thread:
+        return await self._run_in_runner(threading.current_thread)
+
+    async def check(
+        self,
+        prompt: Prompt,
+        decoding: Sampling | BeamSearch | None,
+        salt: str | bytes | None,
+        adapter: str | None,
+    ) -> CheckedPrompt:
+        """Raise what `generate` would before its first step, and keep none of the tokens."""
+        self._require_running()
+        if adapter is not None:
+            self.adapters.require_known(checks.instance("adapter", adapter, str))
+        request = await self._input_processor.process(
+            prompt, decoding, salt, None, 0, None, True, None
+        )
+        self._core.scheduler.validate(request)
+        tokens = request.prompt.astype(np.uint64)
+        for media in request.media:  # All images have the same placeholders.
+            tokens[media.start] = zlib.crc32(media.digest)
+        # The key has one byte of each prefix's rolling hash. Prefixes that collide in one byte
+        # are told apart by the next.
+        hashes = np.cumsum(tokens * np.cumprod(np.full(len(tokens), _MULTIPLIER)))
+        ends = _KEY_POSITIONS[: _KEY_POSITIONS.searchsorted(len(tokens))]
+        prefixes = (hashes[ends] >> np.uint64(56)).astype(np.uint8).tobytes()
+        return CheckedPrompt(len(tokens), f"{adapter!a} {salt!a} ".encode() + prefixes)
