@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import anyio
 import torch
@@ -47,9 +47,6 @@ from kvgrove.spec_decode import ModelDraft, NGramDraft, new_proposer
 from kvgrove.storage.memory import resolve_device
 from kvgrove.stores.base import Store
 from kvgrove.utils import join, running_loop
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 T = TypeVar("T")
 
@@ -159,7 +156,7 @@ class Engine:
     @classmethod
     def from_pretrained(
         cls,
-        name_or_folder: "str | os.PathLike[str] | PreTrainedModel",
+        name_or_folder: str | os.PathLike[str] | torch.nn.Module,
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
@@ -428,24 +425,22 @@ class Engine:
 
     async def update_weights(
         self,
-        named_tensors: WeightSource,
+        named_tensors: WeightSource | torch.nn.Module,
         *,
         model_id: str | None = None,
         running: Literal["continue", "recompute"] = "continue",
     ) -> None:
-        """Replace weights between two steps, under the checkpoint's names, and reset the cache.
+        """Take a trainer's module or named tensors between two steps, and reset the cache.
 
         Running requests go on over their old K and V, or with `"recompute"` build them again. A
         wrong name or shape raises and changes nothing. `model_id` is a label for results.
         """
-        self._weights.validate(named_tensors, model_id)
         checks.choice("running", running, "continue", "recompute")
+        weights = self._weights.prepare(named_tensors, model_id)
 
         async def replace() -> None:
             self._require_running()
-            await self._core.executor.submit(
-                self._weights.update, self._cache, named_tensors, model_id
-            )
+            await self._core.executor.submit(self._weights.update, self._cache, weights, model_id)
             if running == "recompute":
                 self._core.recompute()
 
@@ -453,10 +448,12 @@ class Engine:
             # It has a task of its own, so that a cancellation cannot stop it halfway.
             await join(asyncio.create_task(replace()))
 
-    async def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
-        """Read a LoRA adapter that PEFT saved, for requests to name. A failure changes nothing.
+    async def load_adapter(
+        self, name: str, folder: str | os.PathLike[str] | torch.nn.Module
+    ) -> None:
+        """Read a LoRA adapter that PEFT saved, or copy a live PEFT model's, for requests to name.
 
-        It replaces any of that name. Requests that have the old one finish on it.
+        It replaces any of that name, on which earlier requests finish. A failure changes nothing.
         """
         self._require_running()
         await self.adapters.load(checks.instance("name", name, str), folder)

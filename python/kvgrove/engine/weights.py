@@ -22,6 +22,7 @@ from kvgrove.errors import (
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.identity import is_plain, json_digest, tensor_digest, tensor_digests
 from kvgrove.models.protocol import Model
+from kvgrove.models.trainer import module_weights, read_weights
 
 WeightSource = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 
@@ -75,15 +76,26 @@ class WeightsManager:
                 "the weights that the engine shares with you have changed: call update_weights"
             )
 
-    def validate(self, named_tensors: object, label: str | None) -> None:
-        """Refuse an update whose arguments are wrong, before the engine pauses for it."""
+    def prepare(self, named_tensors: object, label: str | None) -> WeightSource:
+        """Refuse wrong arguments, and gather and merge a trainer's weights, before the pause.
+
+        This runs in the call itself, so that the ranks' collectives come in their program's order.
+        """
         if label is not None:
             checks.instance("model_id", label, str)
-        if not isinstance(named_tensors, Iterable):
+        if not isinstance(named_tensors, Iterable | torch.nn.Module):
             kind = type(named_tensors).__name__
-            raise ArgumentTypeError(f"named_tensors must be pairs or a mapping, not {kind}")
+            raise ArgumentTypeError(
+                f"named_tensors must be a module, pairs or a mapping, not {kind}"
+            )
         if not hasattr(self._model, "load_weights"):
             raise InvalidArgumentError("the model has no `load_weights` to update it with")
+        if isinstance(self._model, TransformersModel):
+            return read_weights(named_tensors, self._model.module)
+        if isinstance(named_tensors, torch.nn.Module):
+            is_module = isinstance(self._model, torch.nn.Module)
+            return module_weights(named_tensors, self._model if is_module else None)
+        return named_tensors
 
     def update(self, cache: KVCacheManager, named_tensors: WeightSource, label: str | None) -> None:
         """Replace the weights and reset the cache. Call it where the model runs, between steps."""

@@ -1,4 +1,4 @@
-"""Reads a folder that PEFT saved into weights that fit a model. Nothing is ever unpickled."""
+"""Reads a saved or a live adapter into weights that fit a model. Nothing is ever unpickled."""
 
 import json
 from collections.abc import Set
@@ -11,23 +11,33 @@ from kvgrove.errors import AdapterLoadError, UnsupportedAdapterError
 from kvgrove.lora.config import PeftConfig
 from kvgrove.lora.conversion import Converter
 from kvgrove.lora.names import by_module
+from kvgrove.lora.snapshot import Snapshot
 from kvgrove.lora.targets import Targets
 from kvgrove.lora.weights import Weights
 
 
-def read_adapter(folder: Path, targets: Targets, saved_names: Set[str] | None) -> Weights:
-    """Return weights that no longer depend on the folder, or raise an `AdapterLoadError`.
+def describe(source: Path | Snapshot) -> str:
+    return f"the adapter in {source}" if isinstance(source, Path) else "the model's adapter"
+
+
+def read_adapter(
+    source: Path | Snapshot, targets: Targets, saved_names: Set[str] | None
+) -> Weights:
+    """Return weights that no longer depend on the source, or raise an `AdapterLoadError`.
 
     A new adapter keeps those of the file's base weights that differ from the model's. The model may
     be updated under it later, so one that is read again keeps the `saved_names` that it had.
     """
     try:
-        config, tensors = _read_config(folder), _read_tensors(folder)
+        if isinstance(source, Path):
+            config, tensors = _read_config(source), _read_tensors(source)
+        else:
+            config, tensors = source
         return Converter(config, targets, saved_names).convert(by_module(tensors))
     except AdapterLoadError as error:
-        raise type(error)(f"cannot load the adapter in {folder}: {error}") from error.__cause__
+        raise type(error)(f"cannot load {describe(source)}: {error}") from error.__cause__
     except Exception as error:  # Files that are missing or malformed have no common type.
-        raise AdapterLoadError(f"cannot load the adapter in {folder}: {error}") from error
+        raise AdapterLoadError(f"cannot load {describe(source)}: {error}") from error
 
 
 def _read_config(folder: Path) -> PeftConfig:

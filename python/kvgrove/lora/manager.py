@@ -25,7 +25,8 @@ from kvgrove.errors import (
 )
 from kvgrove.kernels.cpu import end_openmp_pool
 from kvgrove.lora.layers import LoRAWorker
-from kvgrove.lora.loader import read_adapter
+from kvgrove.lora.loader import describe, read_adapter
+from kvgrove.lora.snapshot import Snapshot, take_snapshot
 from kvgrove.lora.weights import Weights
 from kvgrove.request import Request
 from kvgrove.resources.base import MAX_OVERTAKES, BaseResourceManager
@@ -123,17 +124,20 @@ class PeftCacheManager(BaseResourceManager):
 
     async def load(self, name: str, folder: object) -> None:
         """Do the work of `Engine.load_adapter`."""
-        path = _absolute_path(folder)
+        # The copy comes before any wait: training may go on, and ranks gather in program order.
+        source = (
+            take_snapshot(folder) if isinstance(folder, torch.nn.Module) else _absolute_path(folder)
+        )
         async with self._names_lock:
             self._host.require_open()
-            weights = await self._read(path, None)
+            weights = await self._read(source, None)
             for limit, size_bytes in self._limits.items():
                 if weights.size_bytes > size_bytes:
                     raise AdapterTooLargeError(
-                        f"the adapter in {path} takes {weights.size_bytes:,} bytes, but the "
+                        f"{describe(source)} takes {weights.size_bytes:,} bytes, but the "
                         f"cache has {limit}={size_bytes:,}"
                     )
-            self._host.add(name, path, weights)
+            self._host.add(name, source if isinstance(source, Path) else None, weights)
 
     async def unload(self, name: str) -> None:
         """Do the work of `Engine.unload_adapter`."""
@@ -150,12 +154,12 @@ class PeftCacheManager(BaseResourceManager):
         if request.images is not None and (reason := self._host.weights[key].image_refusal):
             raise InvalidArgumentError(f"the adapter {name!r} takes no images: {reason}")
 
-    async def _read(self, folder: Path, saved_names: frozenset[str] | None) -> Weights:
+    async def _read(self, source: Path | Snapshot, saved_names: frozenset[str] | None) -> Weights:
         layers = await join(self._run(self._worker.find_layers))
 
         def read() -> Weights:
             try:
-                return read_adapter(folder, layers.targets, saved_names)
+                return read_adapter(source, layers.targets, saved_names)
             finally:
                 end_openmp_pool()
 
@@ -183,14 +187,17 @@ def _absolute_path(folder: object) -> Path:
     """Return a path that still holds if the working directory changes."""
     name = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
     if not isinstance(name, str):
-        raise ArgumentTypeError(f"an adapter's folder must be a path, not {type(folder).__name__}")
+        kind = type(folder).__name__
+        raise ArgumentTypeError(f"an adapter's folder must be a path or a PEFT model, not {kind}")
     if not name:
         raise InvalidArgumentError("the name of the adapter's folder is empty")
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (It never raises.)
 
 
 class _Source(NamedTuple):
-    folder: Path
+    origin: Path | Weights
+    """Its folder, or else the weights themselves, since a live model does not keep them."""
+
     key: str
     size_bytes: int
     saved_names: frozenset[str]
@@ -229,11 +236,13 @@ class HostCache:
         self._changed = Signal()
         self._is_closed = False
 
-    def add(self, name: str, folder: Path, weights: Weights) -> None:
+    def add(self, name: str, folder: Path | None, weights: Weights) -> None:
         """Give a name to weights, and keep them unless requests pin all the room."""
         self.require_open()
         old = self.sources.get(name)
-        self.sources[name] = _Source(folder, weights.key, weights.size_bytes, weights.saved_names)
+        weights = self.weights.get(weights.key, weights)
+        origin = weights if folder is None else folder
+        self.sources[name] = _Source(origin, weights.key, weights.size_bytes, weights.saved_names)
         if old is not None:
             self._release(old.key)
         if weights.key in self.weights:
@@ -303,16 +312,19 @@ class HostCache:
             self._changed.notify()
 
     async def _read_again(self, name: str, source: _Source) -> None:
+        if isinstance(source.origin, Weights):
+            self._keep(source.origin)
+            return
         self.used_bytes += source.size_bytes
         try:
-            weights = await self._read(source.folder, source.saved_names)
+            weights = await self._read(source.origin, source.saved_names)
         finally:
             self.used_bytes -= source.size_bytes
         if self.sources.get(name) != source:
             return
         if weights.key != source.key:
             raise AdapterLoadError(
-                f"the adapter {name!r} was evicted, and {source.folder} now holds other weights: "
+                f"the adapter {name!r} was evicted, and {source.origin} now holds other weights: "
                 "load it again"
             )
         if weights.key not in self.weights:

@@ -13,7 +13,7 @@ import site
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import (
     BuiltinMethodType,
@@ -66,8 +66,13 @@ def forward_hooks(part: torch.nn.Module) -> list[Any]:
     return [hook for table in HOOK_TABLES for hook in vars(part)[table].values()]
 
 
-def copy_model(module: torch.nn.Module, memo: dict[int, Any]) -> Any:
-    """Return a `deepcopy` whose hooks and patches have their own state. `memo` has its tensors."""
+def copy_model(
+    module: torch.nn.Module, memo: dict[int, Any], views: Mapping[int, torch.nn.Module]
+) -> Any:
+    """Return a `deepcopy` whose hooks and patches have their own state. `memo` has its tensors.
+
+    `views` has parts of `module` by the ids of other modules, for which they stand in that state.
+    """
     hooks = {
         id(hook): hook
         for part in module.modules()
@@ -79,6 +84,7 @@ def copy_model(module: torch.nn.Module, memo: dict[int, Any]) -> Any:
     memo = memo | hooks
     replica = copy.deepcopy(module, memo)
     memo = {key: value for key, value in memo.items() if key not in hooks}
+    memo |= {key: memo[id(view)] for key, view in views.items() if id(view) in memo}
     return _HookCopier(replica, memo).copy(replica)
 
 

@@ -40,6 +40,7 @@ from kvgrove.models.quantization import (
 from kvgrove.models.quantized_layers import has_quantized_layers, prepare_layers
 from kvgrove.models.self_check import check_against_stock
 from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.models.trainer import unwrap_model
 from kvgrove.models.weights import SharedWeights, main_dtype, replicate, shallow_copy
 from kvgrove.storage.memory import resolve_device
 
@@ -50,7 +51,7 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"
 
 
 def load(
-    source: "str | os.PathLike[str] | PreTrainedModel",
+    source: str | os.PathLike[str] | torch.nn.Module,
     *,
     revision: str | None = None,
     device: torch.device | str | None = None,
@@ -81,6 +82,9 @@ def load(
         checks.instance("revision", revision, str)
         if not isinstance(source, str) or Path(source).expanduser().is_dir():
             raise InvalidArgumentError("only a model on the hub has a revision")
+    is_users, original, views = isinstance(source, torch.nn.Module), None, None
+    if isinstance(source, torch.nn.Module):
+        source, original, views = unwrap_model(source, share_weights)
     if isinstance(source, PreTrainedModel):
         name = source.name_or_path or type(source).__name__
         if any(weight.is_meta for weight in source.parameters()):
@@ -118,8 +122,7 @@ def load(
     with checking(name):
         if not module.can_generate():
             raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
-        is_users = module is source
-        replica = replicate(module, device, dtype, share=share_weights or not is_users)
+        replica = replicate(module, device, dtype, share_weights or not is_users, views)
         if language_model_only:
             remove_towers(replica)
         prepare_layers(replica, dtype)
@@ -133,10 +136,10 @@ def load(
         if not (is_users or is_cast or has_quantized_layers(module)):
             module.to_empty(device="meta")
         digest = ModelDigest(stock, model_id)
-        model = TransformersModel(replica, found, digest, shared, model_id, original=module)
+        model = TransformersModel(replica, found, digest, shared, model_id, original or module)
         kv_scales |= module_kv_scales(replica)
         model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)
-        uncast = replicate(module, None, main_dtype(module), share=True) if is_cast else None
+        uncast = replicate(module, None, main_dtype(module), True, views) if is_cast else None
         check_against_stock(model, stock, uncast)
         if is_cast and is_stored:  # Stores know a checkpoint by its weights before the cast.
             model.digest.reset(checkpoint_id(module))

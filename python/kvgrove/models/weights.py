@@ -23,6 +23,7 @@ from kvgrove.models import quantized_layers
 from kvgrove.models.hooks import copy_model
 from kvgrove.models.identity import is_plain
 from kvgrove.models.quantized_layers import inner_tensors, is_quantized_weight
+from kvgrove.models.wrappers import gather, is_sharded, plain_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,7 +35,10 @@ _OBSOLETE_BUFFER = re.compile(
     r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)$"
 )
 
-# Sources whose tensors all exist at once. Any other runs code between two, and may reuse a buffer.
+_PEFT_NAME = re.compile(r"\.(base_layer|lora_\w+|modules_to_save|original_module|token_adapter)\.")
+_PEFT_HINT = ": PEFT's tensors do not say how its adapters are scaled, so pass the module itself"
+
+# Sources whose tensors all exist at once.
 _CONTAINERS: tuple[type, ...] = (list, tuple, type({}.items()), type(OrderedDict().items()))
 
 
@@ -50,11 +54,16 @@ def main_dtype(module: "PreTrainedModel") -> torch.dtype:
 
 
 def replicate(
-    module: "PreTrainedModel", device: torch.device | None, dtype: torch.dtype, share: bool
+    module: "PreTrainedModel",
+    device: torch.device | None,
+    dtype: torch.dtype,
+    share: bool,
+    views: Mapping[int, torch.nn.Module] | None = None,
 ) -> "PreTrainedModel":
     """Return a copy in eval mode, with the dtypes that `from_pretrained` would give it.
 
-    With `share`, a weight that keeps its device and dtype stays in the same memory.
+    With `share`, a weight that keeps its device and dtype stays in the same memory. `views` are
+    those that `unwrap_model` gave with `module`.
     """
     # `module.to(dtype)` would round rotary frequencies too, which spoils distant positions.
     stays_float32 = re.compile("|".join(["inv_freq", *module._get_dtype_plan(dtype)]))  # noqa: SLF001
@@ -73,17 +82,20 @@ def replicate(
     }
     # Buffers are never shared, since a forward pass may overwrite them, as longrope's does.
     tensors |= {id(buffer): convert(name, buffer, True) for name, buffer in module.named_buffers()}
-    return _copy_modules(module, tensors)
+    return _copy_modules(module, tensors, views or {})
 
 
 def shallow_copy(module: "PreTrainedModel") -> "PreTrainedModel":
     """Return new submodules that hold the very same parameters and buffers."""
     tensors = (*module.parameters(), *module.buffers(), *inner_tensors(module).values())
-    return _copy_modules(module, {id(tensor): tensor for tensor in tensors})
+    return _copy_modules(module, {id(tensor): tensor for tensor in tensors}, {})
 
 
-def _copy_modules(module: "PreTrainedModel", memo: dict[int, Any]) -> "PreTrainedModel":
-    replica: PreTrainedModel = copy_model(module, memo)  # Tensors come from `memo`, so ties stay.
+def _copy_modules(
+    module: "PreTrainedModel", memo: dict[int, Any], views: Mapping[int, torch.nn.Module]
+) -> "PreTrainedModel":
+    # Tensors come from `memo`, so ties stay.
+    replica: PreTrainedModel = copy_model(module, memo, views)
     replica.train(False)
     quantized_layers.relink(replica)
     return replica
@@ -201,6 +213,13 @@ def replace_weights(
             weights[target].copy_(tensor)
 
 
+def is_streamed(pairs: object) -> bool:
+    """Say whether code runs between two of a source's tensors, which may then reuse a buffer."""
+    return type(pairs) not in _CONTAINERS and (
+        getattr(pairs, "gi_code", None) is not torch.nn.Module.named_parameters.__code__
+    )
+
+
 def _collect(
     named_tensors: object, is_shared: Callable[[torch.Tensor], bool]
 ) -> dict[str, torch.Tensor]:
@@ -209,16 +228,14 @@ def _collect(
     if not isinstance(named_tensors, Iterable):
         found = type(named_tensors).__name__
         raise ArgumentTypeError(f"weights must be (name, tensor) pairs, not {found}")
-    is_streamed = type(named_tensors) not in _CONTAINERS and (
-        getattr(named_tensors, "gi_code", None) is not torch.nn.Module.named_parameters.__code__
-    )
+    may_reuse = is_streamed(named_tensors)
     given: dict[str, torch.Tensor] = {}
     for index, pair in enumerate(named_tensors):
         match pair:
             case (str() as name, torch.Tensor() as tensor):
-                if name in given:
+                if (name := plain_name(name)) in given:
                     raise InvalidArgumentError(f"weight {name!r} is given twice")
-                tensor = tensor.detach()
+                tensor = gather(tensor).cpu() if is_sharded(tensor) else tensor.detach()
                 if tensor.is_meta:
                     raise InvalidArgumentError(f"weight {name!r} is on the meta device")
                 if not is_plain(tensor):
@@ -228,7 +245,7 @@ def _collect(
                         f"weight {name!r} is quantized to {tensor.dtype}: dequantize it first"
                     )
                 # The copy is on the host, since the pool has taken most of a GPU's memory.
-                needs_copy = is_streamed and not is_shared(tensor)
+                needs_copy = may_reuse and not is_shared(tensor)
                 given[name] = tensor.to("cpu", copy=True) if needs_copy else tensor
             case _:
                 raise ArgumentTypeError(f"item {index} of the weights is not a (name, tensor) pair")
@@ -259,7 +276,8 @@ def _match(
         if target not in weights:
             if _OBSOLETE_BUFFER.search(name) or any(re.search(ignored, name) for ignored in unused):
                 continue
-            raise InvalidArgumentError(f"the model has no weight {name!r}")
+            hint = _PEFT_HINT if _PEFT_NAME.search(name) else ""
+            raise InvalidArgumentError(f"the model has no weight {name!r}{hint}")
         if weights[target].is_floating_point() and not given[name].is_floating_point():
             raise ArgumentTypeError(f"weight {name!r} must hold floats, not {given[name].dtype}")
         if pattern is None:
@@ -280,7 +298,8 @@ def _check_copies(
         other_name, other = writers.setdefault((weight.device, weight.data_ptr()), (name, tensor))
         if not _is_same_memory(tensor, other) and not tensor.to(weight).equal(other.to(weight)):
             raise InvalidArgumentError(
-                f"{other_name!r} and {name!r} are one weight in this model, but their values differ"
+                f"{other_name!r} and {name!r} are one weight in this model, but their values "
+                "differ: make the engine from a model that does not tie them"
             )
 
 

@@ -1,0 +1,139 @@
+"""What an engine takes from a trainer's module: a model to copy, or the weights for an update."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
+from kvgrove.models import peft_layers, wrappers
+from kvgrove.models.hooks import forward_hooks
+from kvgrove.models.quantized_layers import has_library_forward, has_quantized_layers
+from kvgrove.models.weights import is_streamed
+from kvgrove.models.wrappers import Unwrapper
+
+
+class Unwrapped(NamedTuple):
+    module: Any
+    """A view of the model, which still has the trainer's tensors."""
+
+    original: torch.nn.Module
+    """The trainer's own object for it."""
+
+    views: dict[int, torch.nn.Module]
+    """The view's parts, by the ids of the trainer's, to which hooks and patches may refer."""
+
+
+def unwrap_model(source: torch.nn.Module, share_weights: bool) -> Unwrapped:
+    """Return the model that gives the answers of `source`, without what only training needs.
+
+    A `PeftModel` is merged, unless that would lose something: shared memory, a quantized format or
+    a hook. A transformers model that has PEFT's layers in it keeps them.
+    """
+    original, is_peft = source, False
+    while (inner := wrappers.inner_module(original)) is not None:
+        is_peft |= wrappers.is_a(original, "peft.BaseTuner")
+        is_peft |= wrappers.is_a(original, "peft.PeftModel")
+        original = inner
+    for path, part in source.named_modules():
+        if wrappers.inner_module(part) is not None and _has_hooks(part):
+            raise UnsupportedModelError(
+                f"{path or 'the model'} is a {type(part).__name__} with a forward hook, and the "
+                "engine runs only what that wraps: put the hook on the module inside"
+            )
+    if share_weights and any(map(wrappers.is_sharded, source.parameters())):
+        raise InvalidArgumentError("sharded weights cannot be shared: leave out share_weights")
+    finish = None
+    if is_peft:
+        peft_layers.refuse_unmergeable(source)
+        layers = peft_layers.peft_layers(source).values()
+        if not any(_must_stay(layer, share_weights) for layer in layers):
+            device = _device_of(source)
+            finish = partial(peft_layers.without_peft, work_device=device, device=device)
+    unwrapper = Unwrapper(_device_of(source), finish)
+    module = unwrapper.unwrap(source)
+    if finish:  # The adapters' configs no longer describe it.
+        module = unwrapper.views[id(original)] = wrappers.shallow_copy(module)
+        for name in ("peft_config", "_hf_peft_config_loaded"):
+            vars(module).pop(name, None)
+    return Unwrapped(module, original, unwrapper.views)
+
+
+def module_weights(
+    source: torch.nn.Module, target: torch.nn.Module | None
+) -> list[tuple[str, torch.Tensor]]:
+    """Return the weights with which `target` answers as `source` does.
+
+    Those that have to be gathered or merged are on the host, since the pool has taken most of a
+    GPU's memory. The others are the trainer's own.
+    """
+    ours = {} if target is None else peft_layers.peft_layers(target)
+    merge = partial(peft_layers.without_peft, work_device=_device_of(source), device="cpu")
+    if not ours or any(wrappers.is_a(part, "peft.PeftModel") for part in source.modules()):
+        peft_layers.refuse_unmergeable(source)
+    view = Unwrapper("cpu", None if ours else merge).unwrap(source)
+    theirs, state = peft_layers.peft_layers(view), peft_layers.adapter_state
+    for path, layer in ours.items():
+        if path not in theirs or state(theirs[path]) != state(layer):
+            raise InvalidArgumentError(
+                f"the engine runs PEFT's own layers, and in {path} the module has other adapters "
+                "active, merged or scaled: undo that first, or make a new engine"
+            )
+    named = view.state_dict(keep_vars=True).items()
+    return [(name, value.detach()) for name, value in named if isinstance(value, torch.Tensor)]
+
+
+def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+    """Return the weights of any source for a transformers model, with all collectives done.
+
+    The exception is an iterable that runs the user's code, which is read only during the update.
+    """
+    if isinstance(source, torch.nn.Module):
+        return module_weights(source, target)
+    pairs: Any = source.items() if isinstance(source, Mapping) else source
+    if getattr(pairs, "gi_code", None) is torch.nn.Module.named_parameters.__code__:
+        call = inspect.getgeneratorlocals(pairs)
+        is_new = inspect.getgeneratorstate(pairs) == inspect.GEN_CREATED
+        is_whole = is_new and call["recurse"] and not call["prefix"]
+        if is_whole and _hides_weights(call["self"]) and not peft_layers.peft_layers(target):
+            return module_weights(call["self"], target)
+    return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
+
+
+def _gathered(pair: Any) -> Any:
+    match pair:
+        case (name, tensor) if wrappers.is_sharded(tensor):
+            return name, wrappers.gather(tensor).cpu()
+    return pair
+
+
+def _hides_weights(module: torch.nn.Module) -> bool:
+    """Say whether a module's parameters alone do not tell its weights: they lack LoRA's scale."""
+    kinds = ("torch.FSDPModule", "torch.FullyShardedDataParallel", "peft.PeftModel")
+    return any(
+        peft_layers.is_peft_layer(part) or any(wrappers.is_a(part, kind) for kind in kinds)
+        for part in module.modules()
+    )
+
+
+def _must_stay(layer: torch.nn.Module, share_weights: bool) -> bool:
+    if _has_hooks(layer) or "forward" in vars(layer):
+        return True
+    return peft_layers.needs_merge(layer) and (
+        share_weights
+        or has_quantized_layers(layer)
+        or any(
+            _has_hooks(part) or ("forward" in vars(part) and not has_library_forward(part))
+            for part in layer.modules()
+        )
+    )
+
+
+def _has_hooks(part: torch.nn.Module) -> bool:
+    return not all(map(wrappers.is_training_hook, forward_hooks(part)))
+
+
+def _device_of(module: torch.nn.Module) -> torch.device:
+    return next((weight.device for weight in module.parameters()), torch.device("cpu"))
