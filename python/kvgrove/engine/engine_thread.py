@@ -102,7 +102,7 @@ class EngineThread:
     def _begin(self, function: Callable[[], Awaitable[T]], future: Future[T]) -> None:
         async def answer() -> None:
             try:
-                future.set_result(await function())
+                future.set_result(await self._awaited(function))
             except asyncio.CancelledError:
                 raise
             except BaseException as error:  # A SystemExit would otherwise end the loop.
@@ -115,6 +115,16 @@ class EngineThread:
 
         self._tasks[future] = self._loop.create_task(answer())
         self._tasks[future].add_done_callback(end)
+
+    async def _awaited(self, function: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await function()
+        except BaseException:
+            if self.engine.is_running:
+                # A step in flight holds the blocks of cancelled requests until it has ended.
+                async with self.engine.paused():
+                    pass
+            raise
 
     def _cancel(self, future: Future[Any]) -> None:
         if future in self._tasks:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
 
 from kvgrove import checks
+from kvgrove.cache.inputs import Integers
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.engine.engine_thread import EngineThread
 from kvgrove.engine.input_processor import Prompt
@@ -18,12 +19,13 @@ from kvgrove.engine.weights import WeightSource
 from kvgrove.errors import ArgumentTypeError, EngineClosedError, KVGroveError
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
-from kvgrove.outputs import EngineStats, Result
+from kvgrove.outputs import EngineStats, Result, Score
 from kvgrove.params import BeamSearch, Sampling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+Continuations: TypeAlias = Iterable[str | Integers]
 Decoding: TypeAlias = Sampling | BeamSearch | None
 Salt: TypeAlias = str | bytes | None
 
@@ -150,6 +152,67 @@ class LLM:
         batch = OfflineBatch(self._thread, engine.check, answer, return_exceptions)
         options = {"decoding": decoding, "salt": salt, "adapter": adapter}
         return self._run(batch, "prompts", prompts, options, progress)
+
+    def score(
+        self,
+        context: Prompt,
+        continuations: Continuations,
+        *,
+        salt: Salt = None,
+        adapter: str | None = None,
+    ) -> list[Score]:
+        """Return how likely each continuation is after one context, as `Engine.score` does."""
+        self._require_unpaused()
+        given = checks.items("continuations", continuations)
+        return self._thread.call(
+            partial(self._engine.score, context, given, salt=salt, adapter=adapter)
+        )
+
+    @overload
+    def score_batch(
+        self,
+        contexts: Iterable[Prompt],
+        continuations: Iterable[Continuations],
+        *,
+        salt: Salt | Iterable[Salt] = None,
+        adapter: str | Iterable[str | None] | None = None,
+        progress: bool = True,
+        return_exceptions: Literal[False] = False,
+    ) -> list[list[Score]]: ...
+
+    @overload
+    def score_batch(
+        self,
+        contexts: Iterable[Prompt],
+        continuations: Iterable[Continuations],
+        *,
+        salt: Salt | Iterable[Salt] = None,
+        adapter: str | Iterable[str | None] | None = None,
+        progress: bool = True,
+        return_exceptions: bool,
+    ) -> list[list[Score] | KVGroveError]: ...
+
+    def score_batch(
+        self,
+        contexts: Iterable[Prompt],
+        continuations: Iterable[Continuations],
+        *,
+        salt: Salt | Iterable[Salt] = None,
+        adapter: str | Iterable[str | None] | None = None,
+        progress: bool = True,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """Score a list of continuations for each context. All else is as in `generate`."""
+        engine = self._engine
+
+        def answer(
+            context: Prompt, given: Continuations, salt: Salt, adapter: str | None, tenant: bytes
+        ) -> Awaitable[list[Score]]:
+            return engine.score(context, given, salt=salt, adapter=adapter, tenant=tenant)
+
+        batch = OfflineBatch(self._thread, engine.check_scoring, answer, return_exceptions)
+        options = {"continuations": continuations, "salt": salt, "adapter": adapter}
+        return self._run(batch, "contexts", contexts, options, progress)
 
     @contextmanager
     def paused(self, release_memory: bool = False) -> Iterator[None]:

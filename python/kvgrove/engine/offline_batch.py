@@ -112,22 +112,14 @@ class OfflineBatch:
                 except KVGroveError as error:
                     self._fail(index, error)
 
-        failure: BaseException
         try:
             async with asyncio.TaskGroup() as workers:
                 # A second batch waits, so that a place is filled in the step after it is freed.
                 for _ in range(min(len(queue), 2 * self._engine.max_batch_size)):
                     workers.create_task(work())
         except BaseExceptionGroup as group:
-            failure = group.exceptions[0]
-        except asyncio.CancelledError as cancellation:
-            failure = cancellation
-        else:
-            return
-        if self._engine.is_running:
-            async with self._engine.paused():  # A step in flight holds the blocks until it ends.
-                pass
-        raise failure
+            first = group.exceptions[0]
+            raise first from first.__cause__
 
     def _fail(self, index: int, error: KVGroveError) -> None:
         if isinstance(error, EngineClosedError):
@@ -141,7 +133,7 @@ class OfflineBatch:
         self.num_ended += 1
 
 
-def is_many(value: object) -> bool:
+def _is_many(value: object) -> bool:
     """Return whether a value has items of its own, unlike a text, a dict or a number."""
     is_one = isinstance(value, str | bytes | bytearray | Mapping) or getattr(value, "ndim", 1) == 0
     return isinstance(value, Iterable) and not is_one
@@ -150,10 +142,10 @@ def is_many(value: object) -> bool:
 def _rows(name: str, prompts: Iterable[Any], options: Mapping[str, Any]) -> Iterator[Row]:
     """Give each prompt its options. Raise for a lone prompt, and for lists of other lengths."""
     advice = "put a single one in a list"
-    if not is_many(prompts):
+    if not _is_many(prompts):
         kind = "one Chat" if isinstance(prompts, Chat) else f"a {type(prompts).__name__}"
         raise ArgumentTypeError(f"{name} must be a list of prompts, not {kind}: {advice}")
-    lists = {key: value for key, value in options.items() if is_many(value)}
+    lists = {key: value for key, value in options.items() if _is_many(value)}
     for key, values in lists.items():
         if isinstance(prompts, Sized) and isinstance(values, Sized) and len(values) != len(prompts):
             raise InvalidArgumentError(
@@ -169,7 +161,8 @@ def _rows(name: str, prompts: Iterable[Any], options: Mapping[str, Any]) -> Iter
         for key, value in zip(options, row[1:], strict=True):
             if value is _END:
                 raise InvalidArgumentError(f"{key} has fewer items than {name}")
-        yield row
+        # A row is read twice, to be checked and to be answered.
+        yield tuple(tuple(value) if isinstance(value, Iterator) else value for value in row)
     for key, column in zip(options, columns, strict=True):
         if key in lists and next(column, _END) is not _END:
             raise InvalidArgumentError(f"{key} has more items than {name}")

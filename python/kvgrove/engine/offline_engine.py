@@ -2,15 +2,18 @@
 
 import threading
 import zlib
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from kvgrove import checks
+from kvgrove.cache.inputs import Integers
 from kvgrove.engine.engine import Engine
 from kvgrove.engine.input_processor import Prompt
 from kvgrove.params import BeamSearch, Sampling
+from kvgrove.request import Request
 
 _KEY_POSITIONS = np.array(list(accumulate(range(1100), lambda at, _: at + 1 + at // 64)))
 """The ends of the prefixes that a sort key stands for. Each is about a 64th past the last."""
@@ -44,11 +47,26 @@ class OfflineEngine(Engine):
     ) -> CheckedPrompt:
         """Raise what `generate` would before its first step, and keep none of the tokens."""
         self._require_running()
-        if adapter is not None:
-            self.adapters.require_known(checks.instance("adapter", adapter, str))
         request = await self._input_processor.process(
             prompt, decoding, salt, None, 0, None, True, None
         )
+        return self._checked(request, adapter)
+
+    async def check_scoring(
+        self,
+        context: Prompt,
+        continuations: Iterable[str | Integers],
+        salt: str | bytes | None,
+        adapter: str | None,
+    ) -> CheckedPrompt:
+        """Do the same for `score`."""
+        self._require_running()
+        request, _ = await self._input_processor.process_scoring(context, continuations, salt)
+        return self._checked(request, adapter)
+
+    def _checked(self, request: Request, adapter: str | None) -> CheckedPrompt:
+        if adapter is not None:
+            self.adapters.require_known(checks.instance("adapter", adapter, str))
         self._core.scheduler.validate(request)
         tokens = request.prompt.astype(np.uint64)
         for media in request.media:  # All images have the same placeholders.
@@ -58,4 +76,4 @@ class OfflineEngine(Engine):
         hashes = np.cumsum(tokens * np.cumprod(np.full(len(tokens), _MULTIPLIER)))
         ends = _KEY_POSITIONS[: _KEY_POSITIONS.searchsorted(len(tokens))]
         prefixes = (hashes[ends] >> np.uint64(56)).astype(np.uint8).tobytes()
-        return CheckedPrompt(len(tokens), f"{adapter!a} {salt!a} ".encode() + prefixes)
+        return CheckedPrompt(len(tokens), f"{adapter!a} {request.salt!a} ".encode() + prefixes)
