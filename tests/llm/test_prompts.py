@@ -85,7 +85,7 @@ def test_adapters_and_new_weights_give_their_own_answers(tmp_path):
 @pytest.mark.parametrize(
     "lone",
     ["Hi", b"Hi", CHAT, CHAT[0], kg.Chat(CHAT), [1, 2], np.arange(2), torch.arange(2), 1, None],
-    ids=repr,
+    ids=lambda lone: type(lone).__name__,
 )
 def test_a_lone_prompt_is_refused(tokenizer, lone):
     with (
@@ -139,7 +139,6 @@ def test_shuffled_prompts_compute_each_shared_prefix_once(tokenizer, form):
             assert answers(results) == [model.expected(own, 1) for own in tokens]
         computed = llm.stats().computed_tokens
         assert len(prefixes) <= computed < 1.4 * len(prefixes)
-        print(form, len(prefixes), computed)
 
 
 def test_chats_about_one_image_are_neighbours():
@@ -147,7 +146,7 @@ def test_chats_about_one_image_are_neighbours():
     with kg.LLM.from_pretrained(
         tiny_image_model("llava"),
         processor=tiny_processor("llava"),
-        cache=kg.CacheConfig(max_tokens=64, tokens_per_block=4),
+        cache=kg.CacheConfig(max_tokens=128, tokens_per_block=4),
         scheduler=kg.SchedulerConfig(max_batch_size=1),
     ) as llm:
         results = llm.generate(chats, greedy(1))

@@ -366,13 +366,16 @@ class Engine:
         *,
         salt: str | bytes | None = None,
         adapter: str | None = None,
+        tenant: str | bytes | None = None,
     ) -> list[Score]:
         """Return how likely each text or list of token ids is after a prompt, in their order.
 
-        The context is computed once, and may be a hit. `salt` and `adapter` are as in `generate`.
+        The context is computed once, and may be a hit. The options are as in `generate`.
         """
         self._require_running()
-        request, given = await self._input_processor.process_scoring(context, continuations, salt)
+        request, given = await self._input_processor.process_scoring(
+            context, continuations, salt, tenant
+        )
         if not given:
             return []
         async with self._submitted(request, adapter, True, is_streamed=False) as collector:

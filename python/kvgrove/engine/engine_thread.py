@@ -5,9 +5,9 @@ import atexit
 import concurrent.futures.thread  # noqa: F401 (Its hook at exit must run after ours.)
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from kvgrove.engine.offline_engine import OfflineEngine
@@ -31,6 +31,7 @@ class EngineThread:
         self._loop = asyncio.new_event_loop()
         self._is_stopping = asyncio.Event()
         self._tasks: dict[Future[Any], asyncio.Task[None]] = {}
+        self._contexts: set[AsyncExitStack] = set()
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="kvgrove engine", daemon=True)
@@ -66,6 +67,17 @@ class EngineThread:
         if not future.done():
             raise EngineClosedError("the engine is closed")
         return future.result()
+
+    @contextmanager
+    def entered(self, new_context: Callable[[], AbstractAsyncContextManager[T]]) -> Iterator[T]:
+        """Hold an async context on the loop, until the block ends or the engine is closed."""
+        self._contexts.add(stack := AsyncExitStack())
+        try:
+            yield self.call(lambda: stack.enter_async_context(new_context()))
+        finally:
+            with suppress(EngineClosedError):
+                self.call(stack.aclose)
+            self._contexts.discard(stack)
 
     def stop(self) -> None:
         """Have the engine close, and do not wait. The collector may call this in any thread."""
@@ -149,6 +161,9 @@ class EngineThread:
             self._own_threads.append(await self.engine.runner_thread())
             self._started.set_result(None)
             await self._is_stopping.wait()
+        for stack in self._contexts.copy():
+            with suppress(EngineClosedError):
+                await stack.aclose()
 
 
 def _close_all() -> None:

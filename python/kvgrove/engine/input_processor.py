@@ -183,7 +183,11 @@ class InputProcessor:
         return request
 
     async def process_scoring(
-        self, context: Prompt, continuations: Iterable[str | Integers], salt: str | bytes | None
+        self,
+        context: Prompt,
+        continuations: Iterable[str | Integers],
+        salt: str | bytes | None,
+        tenant: str | bytes | None,
     ) -> tuple[Request, list[Continuation]]:
         """Return a request that scores each distinct continuation, and the caller's, in order."""
         context, given = await self._tokenize_continuations(context, continuations)
@@ -193,7 +197,7 @@ class InputProcessor:
             self._require_in_vocabulary(f"continuation {index}", int(tokens.max()))
         longest = max(map(len, given), default=1)
         decoding = Sampling(max_tokens=longest, temperature=0)
-        request = await self.process(context, decoding, salt, None, 0, None, True, None)
+        request = await self.process(context, decoding, salt, None, 0, tenant, True, None)
         if request.max_new_tokens < longest:
             raise RequestTooLargeError(
                 f"the context has {request.prompt_len} tokens and a continuation has {longest}, "

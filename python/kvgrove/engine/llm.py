@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
 
@@ -217,17 +217,12 @@ class LLM:
     @contextmanager
     def paused(self, release_memory: bool = False) -> Iterator[None]:
         """Hold the engine between two steps. `release_memory` gives the pool's memory back."""
-        pause, thread = AsyncExitStack(), threading.get_ident()
-        self._pausing_threads.append(thread)
+        self._pausing_threads.append(thread := threading.get_ident())
         try:
-            self._thread.call(
-                lambda: pause.enter_async_context(self._engine.paused(release_memory))
-            )
-            yield
+            with self._thread.entered(partial(self._engine.paused, release_memory)):
+                yield
         finally:
             self._pausing_threads.remove(thread)
-            if self._engine.is_running:
-                self._thread.call(pause.aclose)
 
     def update_weights(
         self,

@@ -61,7 +61,7 @@ class OfflineEngine(Engine):
     ) -> CheckedPrompt:
         """Do the same for `score`."""
         self._require_running()
-        request, _ = await self._input_processor.process_scoring(context, continuations, salt)
+        request, _ = await self._input_processor.process_scoring(context, continuations, salt, None)
         return self._checked(request, adapter)
 
     def _checked(self, request: Request, adapter: str | None) -> CheckedPrompt:
