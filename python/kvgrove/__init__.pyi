@@ -30,6 +30,7 @@ from .connector.base import KVConnector as KVConnector
 from .connector.base import RequestData as RequestData
 from .connector.base import SchedulerOutput as SchedulerOutput
 from .engine.engine import Engine as Engine
+from .engine.llm import LLM as LLM
 from .engine.output_processor import Stream as Stream
 from .errors import AdapterLoadError as AdapterLoadError
 from .errors import AdapterTooLargeError as AdapterTooLargeError
@@ -67,6 +68,7 @@ from .outputs import Delta as Delta
 from .outputs import EngineStats as EngineStats
 from .outputs import Output as Output
 from .outputs import Result as Result
+from .outputs import Score as Score
 from .outputs import ToolCall as ToolCall
 from .params import BeamSearch as BeamSearch
 from .params import Chat as Chat

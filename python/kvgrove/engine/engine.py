@@ -7,13 +7,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import anyio
 import torch
 
 from kvgrove import checks
-from kvgrove.cache.inputs import Media
+from kvgrove.cache.inputs import Integers, Media
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
@@ -21,7 +21,7 @@ from kvgrove.connector.base import KVConnector
 from kvgrove.engine.core import EngineCore
 from kvgrove.engine.input_processor import InputProcessor, Prompt, conversation_id
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
-from kvgrove.engine.output_processor import OutputCollector, Stream
+from kvgrove.engine.output_processor import OutputCollector, Stream, score_of
 from kvgrove.engine.weights import WeightsManager, WeightSource
 from kvgrove.errors import (
     ArgumentTypeError,
@@ -37,7 +37,7 @@ from kvgrove.models.loader import load, load_tokenizer, read_chat_template
 from kvgrove.models.protocol import Model
 from kvgrove.models.response_format import check_parser_names
 from kvgrove.models.tokenizer import Tokenizer
-from kvgrove.outputs import EngineStats, Result
+from kvgrove.outputs import EngineStats, Result, Score
 from kvgrove.params import BeamSearch, Sampling, checked_kwargs
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
@@ -47,9 +47,6 @@ from kvgrove.spec_decode import ModelDraft, NGramDraft, new_proposer
 from kvgrove.storage.memory import resolve_device
 from kvgrove.stores.base import Store
 from kvgrove.utils import join, running_loop
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 T = TypeVar("T")
 
@@ -159,7 +156,7 @@ class Engine:
     @classmethod
     def from_pretrained(
         cls,
-        name_or_folder: "str | os.PathLike[str] | PreTrainedModel",
+        name_or_folder: str | os.PathLike[str] | torch.nn.Module,
         *,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
@@ -362,6 +359,29 @@ class Engine:
         async with self._submitted(request, adapter, wait, is_streamed=True) as collector:
             yield Stream(collector)
 
+    async def score(
+        self,
+        context: Prompt,
+        continuations: Iterable[str | Integers],
+        *,
+        salt: str | bytes | None = None,
+        adapter: str | None = None,
+        tenant: str | bytes | None = None,
+    ) -> list[Score]:
+        """Return how likely each text or list of token ids is after a prompt, in their order.
+
+        The context is computed once, and may be a hit. The options are as in `generate`.
+        """
+        self._require_running()
+        request, given = await self._input_processor.process_scoring(
+            context, continuations, salt, tenant
+        )
+        if not given:
+            return []
+        async with self._submitted(request, adapter, True, is_streamed=False) as collector:
+            result = await collector.result()
+        return [score_of(continuation, result) for continuation in given]
+
     def end_conversation(
         self,
         conversation: str,
@@ -408,24 +428,22 @@ class Engine:
 
     async def update_weights(
         self,
-        named_tensors: WeightSource,
+        named_tensors: WeightSource | torch.nn.Module,
         *,
         model_id: str | None = None,
         running: Literal["continue", "recompute"] = "continue",
     ) -> None:
-        """Replace weights between two steps, under the checkpoint's names, and reset the cache.
+        """Take a trainer's module or named tensors between two steps, and reset the cache.
 
         Running requests go on over their old K and V, or with `"recompute"` build them again. A
         wrong name or shape raises and changes nothing. `model_id` is a label for results.
         """
-        self._weights.validate(named_tensors, model_id)
         checks.choice("running", running, "continue", "recompute")
+        weights = self._weights.prepare(named_tensors, model_id)
 
         async def replace() -> None:
             self._require_running()
-            await self._core.executor.submit(
-                self._weights.update, self._cache, named_tensors, model_id
-            )
+            await self._core.executor.submit(self._weights.update, self._cache, weights, model_id)
             if running == "recompute":
                 self._core.recompute()
 
@@ -433,10 +451,12 @@ class Engine:
             # It has a task of its own, so that a cancellation cannot stop it halfway.
             await join(asyncio.create_task(replace()))
 
-    async def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
-        """Read a LoRA adapter that PEFT saved, for requests to name. A failure changes nothing.
+    async def load_adapter(
+        self, name: str, folder: str | os.PathLike[str] | torch.nn.Module
+    ) -> None:
+        """Read a LoRA adapter that PEFT saved, or copy a live PEFT model's, for requests to name.
 
-        It replaces any of that name. Requests that have the old one finish on it.
+        It replaces any of that name, on which earlier requests finish. A failure changes nothing.
         """
         self._require_running()
         await self.adapters.load(checks.instance("name", name, str), folder)

@@ -8,7 +8,6 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,12 +34,18 @@ Scores: TypeAlias = tuple[list[float], list[dict[int, float]]]
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _LOGPROBS_MODES = {"raw": 1, "sampled": 2}
 
+_SLICE_ELEMENTS = 1 << 19
+"""The CPU draws from so many logits at a time, so that the temporaries stay in its cache."""
+
 
 class ScoredTokens(NamedTuple):
-    """Tokens of a prompt, to be scored by consecutive rows of the logits."""
+    """Given tokens, to be scored by consecutive rows of the logits."""
 
     first_row: int
+
     tokens: NDArray[np.int32]
+    """`[rows, n]`: the tokens that each row scores. With `alternatives`, `n` is 1."""
+
     alternatives: int
 
 
@@ -76,11 +81,19 @@ class CpuSamplingPlan:
 
     def read(self, results: Arrays, indices: Sequence[int]) -> Chosen:
         """Return the outcome of the draws with these indices."""
-        logits = ops.select(self._logits, [self._rows[index] for index in indices])
-        draws = [self._draws[index] for index in indices]
-        scores, errors = ops.adjusted(logits, draws)
-        self.errors |= {indices[row]: error for row, error in errors.items()}
-        return _choose_in_torch(logits, scores, draws)
+        tokens: list[int] = []
+        logprobs: dict[int, TokenLogprobs] = {}
+        size = max(1, _SLICE_ELEMENTS // self._logits.shape[1])
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            logits = ops.select(self._logits, [self._rows[index] for index in part]).float()
+            draws = [self._draws[index] for index in part]
+            scores, errors = ops.adjusted(logits, draws)
+            self.errors |= {part[row]: error for row, error in errors.items()}
+            chosen, asked = _choose_in_torch(logits, scores, draws)
+            tokens += chosen
+            logprobs |= {start + row: entry for row, entry in asked.items()}
+        return tokens, logprobs
 
     def read_scores(self, results: Arrays) -> list[Scores]:
         """Return the scores of each prompt."""
@@ -114,7 +127,7 @@ class GpuSamplingPlan:
         """For each draw with logits processors, what they raised."""
 
         self.errors: dict[int, Exception] = {}
-        self._lengths = [len(prompt.tokens) for prompt in prompts]
+        self._lengths = [prompt.tokens.size for prompt in prompts]
         token_lists = array("i")
         drawn = np.array(list(map(partial(_row_of, token_lists), rows, draws)), _row_dtype())
         table = self._table = np.concatenate([drawn, *map(_rows_of_prompt, prompts)])
@@ -251,32 +264,35 @@ def _launch_and_read(
 
 def _choose_in_torch(logits: torch.Tensor, scores: torch.Tensor, draws: Sequence[Draw]) -> Chosen:
     """Draw from `scores`. The raw log-probabilities are those of `logits`."""
-    tokens = ops.argmax(scores)
     drawn = [row for row, draw in enumerate(draws) if not ops.is_greedy(draw.options)]
-    weights = None
+    is_mixed = len(drawn) < len(draws)
+    tokens = ops.argmax(scores) if is_mixed else torch.empty(len(draws), dtype=torch.int64)
+    weights: dict[int, torch.Tensor] = {}
     if drawn:
-        part = scores if len(drawn) == len(draws) else scores[drawn]
-        weights = ops.distribution(part, [draws[row].options for row in drawn])
-        tokens[drawn] = ops.draw(weights, [draws[row] for row in drawn])
+        matrix = ops.distribution(ops.select(scores, drawn), [draws[row].options for row in drawn])
+        tokens[drawn] = ops.draw(matrix, [draws[row] for row in drawn])
+        weights = dict(zip(drawn, matrix, strict=True))
 
-    asked = [row for row, draw in enumerate(draws) if draw.options.logprobs is not None]
-    if not asked:
-        return tokens.tolist(), {}
-    basis, places = logits[asked].float(), {row: place for place, row in enumerate(drawn)}
-    for at, row in enumerate(asked):
-        if draws[row].options.logprobs_mode == "raw":
+    chosen: list[int] = tokens.tolist()
+    logprobs: dict[int, TokenLogprobs] = {}
+    # Rows go by their number of alternatives. Ranked together, ties would depend on the others'.
+    groups: dict[int, dict[int, torch.Tensor]] = {}
+    for row, draw in enumerate(draws):
+        if (count := draw.options.logprobs) is None:
             continue
-        if weights is not None and row in places:
-            basis[at] = weights[places[row]].log()
-        else:
-            basis[at] = -torch.inf
-            basis[at, tokens[row]] = 0
-    counts = [draws[row].options.logprobs or 0 for row in asked]
-    chosen, tops = ops.score(basis, tokens[asked], max(counts))
-    return tokens.tolist(), {
-        row: (logprob, dict(islice(top.items(), count)))
-        for row, logprob, top, count in zip(asked, chosen, tops, counts, strict=True)
-    }
+        if ops.reports_raw_logprobs(draw):
+            groups.setdefault(count, {})[row] = logits[row]
+        elif row not in weights:
+            logprobs[row] = 0.0, {chosen[row]: 0.0} if count else {}
+        elif count:
+            groups.setdefault(count, {})[row] = weights[row].log()
+        else:  # torch takes a slow path for the logarithm of each dropped token's zero.
+            own = weights[row].numpy()  # NumPy sums in one order, whatever the number of threads.
+            logprobs[row] = float(np.log(own[chosen[row]] / own.sum())), {}
+    for count, bases in groups.items():
+        found = ops.score(torch.stack([*bases.values()]), tokens[list(bases), None], count)
+        logprobs |= zip(bases, zip(*found, strict=True), strict=True)
+    return chosen, dict(sorted(logprobs.items()))
 
 
 @cache
@@ -305,11 +321,12 @@ def _row_of(token_lists: "array[int]", logits_row: int, draw: Draw) -> tuple[Any
         if len(draw.answer) < options.min_tokens:
             token_lists.extend(draw.stop_token_ids)
     mask = len(token_lists)
+    mode = "raw" if ops.reports_raw_logprobs(draw) else "sampled"
     if draw.mask is not None:
         token_lists.frombytes(draw.mask.bits.data)
     return (
         *(draw.seed, options.top_p, logits_row, -1, -1, -1),
-        0 if options.logprobs is None else _LOGPROBS_MODES[options.logprobs_mode],
+        0 if options.logprobs is None else _LOGPROBS_MODES[mode],
         *(draw.sample, len(draw.answer), min(options.top_k or 0, MAX_TOKEN)),
         0 if ops.is_greedy(options) else min(max(options.temperature, 1e-30), 1e30),
         options.min_p,
@@ -320,9 +337,9 @@ def _row_of(token_lists: "array[int]", logits_row: int, draw: Draw) -> tuple[Any
 
 
 def _rows_of_prompt(prompt: ScoredTokens) -> NDArray[np.void]:
-    rows = np.zeros(len(prompt.tokens), _row_dtype())
-    rows["logits_row"] = prompt.first_row + np.arange(len(rows))
-    rows["given_token"], rows["logprobs"] = prompt.tokens, _LOGPROBS_MODES["raw"]
+    rows = np.zeros(prompt.tokens.size, _row_dtype())
+    rows["logits_row"] = prompt.first_row + np.arange(len(rows)) // prompt.tokens.shape[1]
+    rows["given_token"], rows["logprobs"] = prompt.tokens.ravel(), _LOGPROBS_MODES["raw"]
     return rows
 
 

@@ -102,17 +102,25 @@ class Scheduler:
         self.num_swaps = 0
 
     @property
+    def max_batch_size(self) -> int:
+        return self._config.max_batch_size
+
+    @property
     def num_waiting(self) -> int:
         return self._waiting.count + len(self._blocked) + len(self.conversations.held)
 
-    async def enqueue(self, request: Request, wait: bool) -> None:
-        """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
+    def validate(self, request: Request) -> None:
+        """Raise unless a new request could run, were it alone."""
         if request.width > self._config.max_step_tokens:
             raise RequestTooLargeError(
                 f"a width of {request.width} is above "
                 f"max_step_tokens={self._config.max_step_tokens}"
             )
         self._kv.require_fit(request)
+
+    async def enqueue(self, request: Request, wait: bool) -> None:
+        """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
+        self.validate(request)
         self._limit_output(request, self._kv.total_blocks, "the whole cache has no room for more")
         self._budget.add(request)
         self.conversations.add(request)
@@ -194,6 +202,7 @@ class Scheduler:
         for request in list(self.running):
             self._requeue(request, may_swap=keep_kv)
         for request in [] if keep_kv else [*self._waiting, *self._blocked]:
+            request.forget_scores()
             if request.status is RequestStatus.SWAPPED:
                 self._drop_swapped(request)
 
@@ -410,7 +419,7 @@ class Scheduler:
 
     def _give_up(self, request: Request) -> None:
         reason = self._kv.describe_outside_blocks(self.running)
-        if not request.num_output_tokens:
+        if request.continuations or not request.num_output_tokens:
             text = f"for {BLOCKED_TIMEOUT_S:g} s the request has found no room: {reason}"
             self._fail(request, CacheFullError(text))
             return
