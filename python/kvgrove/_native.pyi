@@ -454,6 +454,12 @@ def cpu_forward(
     `rotation` is the cosines and sines of each token's angles, and `members` its adapter or -1.
     """
 
+def cpu_arithmetic(isa: str) -> str:
+    """Name all that decides the bits of a result on an instruction set, besides the inputs."""
+
+def cpu_normalize(rows: NDArray[np.float32], norm: _Norm, isa: str) -> None:
+    """Apply an RMS norm to each row, in place."""
+
 @final
 class CpuPlanes:
     """Planes of `[blocks, width]` bytes. It keeps their arrays alive."""
@@ -482,6 +488,7 @@ class CpuPool:
         tokens_per_block: int,
         window: tuple[int, int, bool] | None,
         isa: str,
+        is_deterministic: bool,
     ) -> CpuPool:
         """A layer is its `[blocks, bytes per block]`, its heads, its key dim and its value dim,
         whether it is a latent, and its scales if it is FP8.

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
@@ -111,6 +112,8 @@ class Engine:
             proposer = new_proposer(speculative, model, self._tokenizer, cache, device, dtype)
         self._weights = WeightsManager(model, is_stored=bool(stores) or connector is not None)
         cache = with_kv_scales(cache or CacheConfig(), model)
+        if getattr(model, "is_deterministic", False):
+            cache = replace(cache, deterministic_attention=True)
         scheduler = scheduler or SchedulerConfig()
         adapters = adapters or AdapterConfig()
         self._input_processor = InputProcessor(
@@ -164,6 +167,7 @@ class Engine:
         share_weights: bool = False,
         model_id: str | None = None,
         language_model_only: bool = False,
+        deterministic: bool = False,
         tokenizer: Any = None,
         processor: Any = None,
         processor_kwargs: Mapping[str, Any] | None = None,
@@ -187,6 +191,7 @@ class Engine:
 
         `share_weights` saves the memory of the copy. Call `update_weights` after any change then.
         `model_id` labels the weights. Stores need it for a model with hooks or patches.
+        `deterministic` makes a request's logits the same, bit for bit, whatever else runs.
         `language_model_only` leaves out the vision tower of an image-text model. Otherwise
         images go through `processor`, by default the checkpoint's, with `processor_kwargs`.
 
@@ -211,6 +216,7 @@ class Engine:
             model_id=model_id,
             is_stored=bool(stores) or connector is not None,
             language_model_only=language_model_only,
+            deterministic=deterministic,
         )
         if any(chat_options):
             if tokenizer is None:
@@ -441,7 +447,7 @@ class Engine:
         checks.choice("running", running, "continue", "recompute")
         weights = self._weights.prepare(named_tensors, model_id)
 
-        async def replace() -> None:
+        async def apply() -> None:
             self._require_running()
             await self._core.executor.submit(self._weights.update, self._cache, weights, model_id)
             if running == "recompute":
@@ -449,7 +455,7 @@ class Engine:
 
         async with self.paused():
             # It has a task of its own, so that a cancellation cannot stop it halfway.
-            await join(asyncio.create_task(replace()))
+            await join(asyncio.create_task(apply()))
 
     async def load_adapter(
         self, name: str, folder: str | os.PathLike[str] | torch.nn.Module

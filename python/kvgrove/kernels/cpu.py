@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvgrove import checks
-from kvgrove._native import CpuPlanes, CpuPool, CpuStep, cpu_isas
+from kvgrove._native import CpuPlanes, CpuPool, CpuStep, cpu_arithmetic, cpu_isas
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.kernels.backend import (
     FP8,
@@ -74,7 +74,7 @@ class CpuKernels:
         self._pool = CpuPool(
             layers, str(self._dtype), tokens_per_block, window, isa, is_deterministic
         )
-        self.arithmetic = self._pool.arithmetic()
+        self.arithmetic = cpu_arithmetic(isa)
 
     def plan(self, rows: Rows) -> StepKernels:
         beams, trees = rows.indirection, rows.trees

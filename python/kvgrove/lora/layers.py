@@ -25,6 +25,7 @@ from kvgrove.lora.targets import ModulePaths, Target, Targets, is_router
 from kvgrove.lora.towers import adapted_copy
 from kvgrove.lora.weights import Weights
 from kvgrove.models.cpu_fused import PackedForward
+from kvgrove.models.determinism import refuse_adapter
 from kvgrove.models.hf import TransformersModel, forward_packed
 from kvgrove.models.image_text import tower_paths
 from kvgrove.models.indexer import Arguments, IndexerForward
@@ -58,6 +59,11 @@ class LoRAWorker:
             )
         self._layers = self._layers or LoRALayers(self._model.module, self._model.dtype)
         return self._layers
+
+    def check(self, weights: Weights) -> None:
+        """Refuse an adapter that fits the model, but not the engine's options."""
+        if getattr(self._model, "is_deterministic", False):
+            refuse_adapter(weights.modules, weights.overrides)
 
     def add(self, weights: Weights) -> None:
         """Take an adapter, which is copied to the device when a step first uses it."""

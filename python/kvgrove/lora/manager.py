@@ -164,6 +164,7 @@ class PeftCacheManager(BaseResourceManager):
                 end_openmp_pool()
 
         weights = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+        self._worker.check(weights)
         layers.wrap([*weights.modules, *weights.overrides])
         return weights
 

@@ -6,8 +6,8 @@ second copy, so they are made only where memory is ample.
 
 A small model's decode step is otherwise spent in Python and in torch's dispatch, some forty
 operations a layer, and after each of them the thread must win the GIL back from the event loop.
-In a fused model the embedding, the rotary angles, the last norm and the head stay the model's own
-modules, and the load-time check compares the whole with stock.
+In a fused model the embedding, the rotary angles and the head stay the model's own modules,
+and the load-time check compares the whole with stock.
 """
 
 import math
@@ -19,13 +19,21 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from kvgrove._native import CpuDecoderLayer, CpuLinear, CpuStep, cpu_forward, cpu_isas
+from kvgrove._native import (
+    CpuDecoderLayer,
+    CpuLinear,
+    CpuStep,
+    cpu_forward,
+    cpu_isas,
+    cpu_normalize,
+)
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.kernels.backend import DTYPES, StepKernels
 from kvgrove.kernels.cpu import CpuStepKernels
 from kvgrove.models import lora
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import user_code
+from kvgrove.models.rotary import RotaryTable
 from kvgrove.storage.memory import free_bytes
 from kvgrove.storage.pool import LayerLocation
 
@@ -44,10 +52,12 @@ _MAX_SHARE_OF_FREE_MEMORY = 0.25
 
 
 class PackedForward:
-    """Stands in for the `forward` of one linear layer."""
+    """Becomes the `forward` of one linear layer."""
 
-    def __init__(self, linear: torch.nn.Module) -> None:
+    def __init__(self, linear: torch.nn.Module, is_deterministic: bool = False) -> None:
         self._linear, self._stock = linear, linear.forward
+        self._is_deterministic = is_deterministic
+        vars(linear)["forward"] = self
         self.refresh()
 
     def refresh(self) -> None:
@@ -59,7 +69,7 @@ class PackedForward:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         rows = math.prod(x.shape[:-1])
         is_plain = x.dtype == self._dtype and not x.requires_grad and x.shape[-1] == self._inputs
-        if not (is_plain and 0 < rows <= max_rows(self._dtype)):
+        if not (is_plain and rows and (self._is_deterministic or rows <= max_rows(self._dtype))):
             stock: torch.Tensor = self._stock(x)
             return stock
         y = self._packed.apply(x.reshape(rows, -1), torch.get_num_threads())
@@ -69,12 +79,7 @@ class PackedForward:
 def pack(parts: Iterable[torch.nn.Module]) -> list[PackedForward]:
     """Give the large linear layers among `parts` a packed `forward`, if there is room."""
     linears = [part for part in parts if is_packable(part) and _size(part) >= _MIN_WEIGHTS]
-    if not has_room(linears):
-        return []
-    forwards = list(map(PackedForward, linears))
-    for linear, forward in zip(linears, forwards, strict=True):
-        vars(linear)["forward"] = forward
-    return forwards
+    return list(map(PackedForward, linears)) if has_room(linears) else []
 
 
 def is_packable(part: torch.nn.Module) -> bool:
@@ -119,7 +124,7 @@ def _size(linear: torch.nn.Module) -> int:
     return linear.get_parameter("weight").numel()
 
 
-_FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
+FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
 
 _LINEARS = (
     *(f"self_attn.{name}_proj" for name in "qkvo"),
@@ -145,7 +150,7 @@ def is_llama_like(module: "PreTrainedModel") -> bool:
 
     name, parts = type(module).__name__, list(module.modules())
     if (
-        name not in [f"{family}ForCausalLM" for family in _FAMILIES]
+        name not in [f"{family}ForCausalLM" for family in FAMILIES]
         or module.config.hidden_act != "silu"
     ):
         return False
@@ -167,8 +172,11 @@ def is_llama_like(module: "PreTrainedModel") -> bool:
 class FusedModel:
     """A module that `can_fuse`, as a function from a step to its logits."""
 
-    def __init__(self, module: "PreTrainedModel") -> None:
+    def __init__(
+        self, module: "PreTrainedModel", max_context: int | None, is_deterministic: bool
+    ) -> None:
         self._module: Any = module
+        self._rotation = RotaryTable(self._module.model.rotary_emb, max_context)
         self._layers = list(self._module.model.layers[: module.config.num_hidden_layers])
         self._dtype, attention = module.dtype, self._layers[0].self_attn
         self._head_dim: int = attention.head_dim
@@ -177,7 +185,7 @@ class FusedModel:
             [f"model.layers.{index}.{path}" for path in _LINEARS]
             for index in range(len(self._layers))
         ]
-        self.max_tokens = max_rows(self._dtype)
+        self.max_tokens = sys.maxsize if is_deterministic else max_rows(self._dtype)
         """A larger step is faster in the module's own code."""
 
         self._native = list(map(self._packed, self._layers))
@@ -191,8 +199,7 @@ class FusedModel:
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         body = self._module.model
         hidden = body.embed_tokens(step.tokens[None])[0].float()
-        both_halves = body.rotary_emb(hidden, step.positions[None])
-        rotation = [half[0, :, : self._head_dim // 2].contiguous().numpy() for half in both_halves]
+        rotation = list(self._rotation(step.positions.numpy()))
 
         def run(layers: list[tuple[int, StepKernels, LayerLocation]]) -> None:
             stages = [self._stage(*layer) for layer in layers]
@@ -200,8 +207,9 @@ class FusedModel:
             cpu_forward(stages, hidden.numpy(), rotation, members, self._scale, threads)
 
         step.run_layers(range(len(self._native)), run)
-        last = body.norm(hidden[step.logit_rows]).to(self._dtype)
-        return cast(torch.Tensor, self._module.lm_head(last))
+        last = hidden[step.logit_rows]
+        cpu_normalize(last.numpy(), _norm(body.norm), cpu_isas()[0])
+        return cast(torch.Tensor, self._module.lm_head(last.to(self._dtype)))
 
     def _stage(
         self, layer: int, kernels: StepKernels, location: LayerLocation

@@ -22,7 +22,7 @@ from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
 from kvgrove.models import gpu_fused, quantized_layers, query_scaling, sparse
-from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like, pack
+from kvgrove.models.cpu_fused import FusedModel, PackedForward, can_fuse, is_llama_like, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
@@ -159,6 +159,7 @@ class TransformersModel:
         shared: SharedWeights | None,
         model_id: str | None,
         original: torch.nn.Module,
+        is_deterministic: bool,
     ) -> None:
         limit = found.limit
 
@@ -190,11 +191,13 @@ class TransformersModel:
         self.image_refusal: str | None = "it is a model of text alone"
         """Why it takes no images, unless `add_image_support` has given it the two above."""
 
-        self.fused = _fuse(module, owns_weights=shared is None)
+        self.is_deterministic = is_deterministic
+        self.fused = self._fuse()
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
-        self._packed = pack(
-            [module.get_submodule("lm_head")] if self.fused else language_modules(module)
+        parts = [module.get_submodule("lm_head")] if self.fused else language_modules(module)
+        self._packed = (
+            [PackedForward(part, True) for part in parts] if is_deterministic else pack(parts)
         )
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
@@ -227,6 +230,14 @@ class TransformersModel:
     def shared_weights(self) -> list[torch.Tensor]:
         """Return the user's parameters whose memory this model reads."""
         return list(self._shared.parameters.values()) if self._shared else []
+
+    def _fuse(self) -> FusedModel | gpu_fused.GpuFusedModel | None:
+        module, owns_weights = self.module, self._shared is None
+        if gpu_fused.runs_on(module.device):
+            return gpu_fused.GpuFusedModel(module, owns_weights) if is_llama_like(module) else None
+        if self.is_deterministic or can_fuse(module):
+            return FusedModel(module, self.max_context, self.is_deterministic)
+        return None
 
     def _refresh(self) -> None:
         self.weights_version += 1
@@ -290,14 +301,6 @@ class _StepHandler:
     def _next_layer(self) -> int:
         self.calls += 1
         return self.calls - 1
-
-
-def _fuse(
-    module: "PreTrainedModel", owns_weights: bool
-) -> FusedModel | gpu_fused.GpuFusedModel | None:
-    if gpu_fused.runs_on(module.device):
-        return gpu_fused.GpuFusedModel(module, owns_weights) if is_llama_like(module) else None
-    return FusedModel(module) if can_fuse(module) else None
 
 
 def _eos_token_ids(module: "PreTrainedModel") -> tuple[int, ...]:

@@ -55,11 +55,15 @@ _MAX_DEPTH = 6
 
 
 class ModelDigest:
-    """Computes a model's id when it is first needed. `name` stands for the user's own code."""
+    """Computes a model's id when it is first needed. `name` stands for the user's own code.
 
-    def __init__(self, module: "PreTrainedModel", name: str | None) -> None:
+    `suffix` names an option of the engine that changes the K and V which the weights give.
+    """
+
+    def __init__(self, module: "PreTrainedModel", name: str | None, suffix: str = "") -> None:
         self._module = module
         self._name = name
+        self._suffix = suffix
         self._checkpoint_id: str | None = None
         self._lock = threading.Lock()
 
@@ -71,7 +75,7 @@ class ModelDigest:
     def __call__(self) -> str:
         with self._lock:
             self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module)
-            return self._checkpoint_id + self._extension
+            return self._checkpoint_id + self._extension + self._suffix
 
     def reset(self, checkpoint: str | None = None) -> None:
         """Note that the weights have changed, and which `checkpoint` they are if that is known."""

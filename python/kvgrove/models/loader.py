@@ -25,6 +25,7 @@ from kvgrove.errors import (
     UnsupportedModelError,
 )
 from kvgrove.kernels.backend import DTYPES
+from kvgrove.models import determinism
 from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
 from kvgrove.models.image_text import auto_class, remove_towers, takes_images
@@ -61,6 +62,7 @@ def load(
     model_id: str | None = None,
     is_stored: bool = False,
     language_model_only: bool = False,
+    deterministic: bool = False,
 ) -> tuple[TransformersModel, Tokenizer | None]:
     """Return the model, and its tokenizer if it has one or `tokenizer` gives one.
 
@@ -76,6 +78,7 @@ def load(
 
     checks.instance("share_weights", share_weights, bool)
     checks.instance("language_model_only", language_model_only, bool)
+    checks.instance("deterministic", deterministic, bool)
     if model_id is not None:
         checks.instance("model_id", model_id, str)
     if revision is not None:
@@ -104,6 +107,8 @@ def load(
         module, kv_scales = source, Scales()
     elif isinstance(source, str | os.PathLike):
         device = choose_device(device)
+        if deterministic:  # Before the weights are read.
+            determinism.refuse_device(device)
         is_default, dtype = dtype is None, choose_dtype(dtype, device)
         name = locate(source)
         config = read_config(name, revision)
@@ -126,6 +131,9 @@ def load(
         if language_model_only:
             remove_towers(replica)
         prepare_layers(replica, dtype)
+        if deterministic:
+            determinism.refuse_device(device)
+            determinism.refuse_module(replica)
         stock = shallow_copy(replica)
         redirect(replica)
         with _RefuseReads(module) if is_users else nullcontext():
@@ -135,8 +143,10 @@ def load(
         # Or the weights that fused layers move would exist twice.
         if not (is_users or is_cast or has_quantized_layers(module)):
             module.to_empty(device="meta")
-        digest = ModelDigest(stock, model_id)
-        model = TransformersModel(replica, found, digest, shared, model_id, original or module)
+        digest = ModelDigest(stock, model_id, determinism.id_suffix() if deterministic else "")
+        model = TransformersModel(
+            replica, found, digest, shared, model_id, original or module, deterministic
+        )
         kv_scales |= module_kv_scales(replica)
         model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)
         uncast = replicate(module, None, main_dtype(module), True, views) if is_cast else None

@@ -44,7 +44,8 @@ def check_against_stock(
 ) -> None:
     """Raise `UnsupportedModelError` unless `model` gives stock logits, rounding aside.
 
-    Fused layers that do not are dropped, since the module's own code still may.
+    Fused layers that do not are dropped, since the module's own code still may, unless the
+    model must be deterministic.
     """
     generator = torch.Generator().manual_seed(0)
     shape = len(_CUTS), min(_LENGTH, model.max_context or _LENGTH)
@@ -74,7 +75,7 @@ def check_against_stock(
             lambda: _noisy_logits(stock, tokens, [stock.get_input_embeddings()], epsilon),
         )
 
-    if model.fused:
+    if model.fused and not model.is_deterministic:
         with suppress(UnsupportedModelError):
             return compare_paged()
         model.fused = None

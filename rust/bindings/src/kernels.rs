@@ -18,7 +18,7 @@ use numpy::{
 };
 use pyo3::prelude::*;
 
-use dense::{CpuDecoderLayer, CpuLinear, cpu_forward};
+use dense::{CpuDecoderLayer, CpuLinear, cpu_forward, cpu_normalize};
 use dlpack::Exported;
 use mover::CpuPlanes;
 
@@ -30,13 +30,20 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<CpuPlanes>()?;
     module.add_class::<CpuPool>()?;
     module.add_class::<CpuStep>()?;
+    module.add_function(wrap_pyfunction!(cpu_arithmetic, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_forward, module)?)?;
+    module.add_function(wrap_pyfunction!(cpu_normalize, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_isas, module)?)
 }
 
 #[pyfunction]
 fn cpu_isas() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
+}
+
+#[pyfunction]
+fn cpu_arithmetic(isa: &str) -> PyResult<String> {
+    isa_named(isa).map(Isa::arithmetic)
 }
 
 #[pyclass(frozen, module = "kvgrove._native")]
@@ -128,10 +135,6 @@ impl CpuPool {
         };
         let step = Step::new(Arc::clone(&slf.get().pool), &rows).map_err(refused)?;
         Ok(CpuStep { step, pool: slf })
-    }
-
-    fn arithmetic(&self) -> String {
-        self.isa.arithmetic()
     }
 
     fn copy_slots(&self, py: Python, pairs: PyReadonlyArray2<i64>, threads: usize) -> PyResult<()> {

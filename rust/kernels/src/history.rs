@@ -83,11 +83,17 @@ impl History {
         Ok(Self { own, indirect, indirect_start, log2_tokens_per_block: tokens_per_block.ilog2() })
     }
 
-    /// A history that from `start` on has the slots of `positions`, one after another.
-    pub fn continued(&self, start: usize, positions: impl Iterator<Item = usize>) -> Self {
+    /// A history that from `start` on has the slots of `positions`, one after another. They skip
+    /// `gap`, which counts from `start`.
+    pub fn continued(
+        &self,
+        start: usize,
+        positions: impl Iterator<Item = usize>,
+        gap: Range<usize>,
+    ) -> Self {
         let slots = positions.map(|position| self.run(position).0);
         let entries = slots.map(|slot| [slot.block as u32, slot.offset as u32]).collect();
-        let indirect = Sparse { entries, gap: 0..0 };
+        let indirect = Sparse { entries, gap };
         Self { own: self.own.clone(), indirect, indirect_start: start, ..*self }
     }
 

@@ -97,10 +97,16 @@ impl Step {
         let (shared, history) = (start.saturating_sub(1) / TILE * TILE, self.histories.len());
         for (i, Node { token, position, mask }) in nodes.into_iter().enumerate() {
             let drafts = (0..MAX_DRAFTS).filter(|j| mask >> j & 1 == 1).map(|j| start + j);
-            let end = start + mask.count_ones() as usize;
-            self.histories.push(self.histories[row].continued(start, drafts));
+            let (hidden, mut end) = (window.hidden(position), start + mask.count_ones() as usize);
+            // If the mask leaves out the ancestors behind the window, the others keep their places.
+            let mut gap = hidden.start.saturating_sub(start)..hidden.end.saturating_sub(start);
+            if !gap.is_empty() && end + gap.len() == position + 1 {
+                (end, self.window_starts[token]) = (position + 1, hidden.end);
+            } else {
+                (gap, self.window_starts[token]) = (0..0, hidden.end.min(start));
+            }
+            self.histories.push(self.histories[row].continued(start, drafts, gap));
             self.positions[token] = end - 1;
-            self.window_starts[token] = window.hidden(position).end.min(start);
             let (tokens, positions) = (token..token + 1, shared..end);
             self.segments.push(Segment { tokens, positions, history: history + i });
         }

@@ -110,6 +110,15 @@ pub fn cpu_forward(
     py.detach(|| forward(&stages, hidden, rotation, scale, threads)).map_err(refused)
 }
 
+#[pyfunction]
+pub fn cpu_normalize(
+    mut rows: PyReadwriteArray2<f32>,
+    norm: NormArguments,
+    isa: &str,
+) -> PyResult<()> {
+    self::norm(&norm)?.normalize(flat_mut("rows", &mut rows)?, isa_named(isa)?).map_err(refused)
+}
+
 fn matrix(py: Python, linears: &[LinearArguments], isa: &str, threads: usize) -> PyResult<Matrix> {
     let biases =
         linears.iter().map(|(_, bias)| bias.as_ref().map(|bias| bias.floats("a bias")).transpose());

@@ -17,6 +17,7 @@
 mod operands;
 mod pass;
 mod positions;
+mod reader;
 mod results;
 mod schedule;
 #[cfg(test)]
@@ -37,9 +38,10 @@ use crate::step::Step;
 use crate::tensor::Tensor;
 use crate::threads;
 use operands::{Floats, Operands, Widening};
+use reader::Reader;
 use results::Results;
 use schedule::{Schedule, Task};
-use worker::{Reader, Worker};
+use worker::Worker;
 
 /// Positions in a tile. A shared segment ends at a multiple of this.
 pub(crate) const TILE: usize = positions::Mask::BITS as usize;
@@ -202,9 +204,9 @@ impl Attend<'_> {
     fn run_on<O: Operands>(self, reader: Reader<O>) {
         let Self { inputs, out, threads } = self;
         let Schedule { phases, parts, threads } = Schedule::new(&inputs, threads);
-        let (vectors, factor) =
-            (2 * reader.dims.chunks, reader.unit * inputs.layer.format.scales()[1]);
-        let results = Results::new(reader.operands.simd(), &inputs, &parts, vectors, factor, out);
+        let (state_len, factor) =
+            (reader.dims.state_len(), reader.unit * inputs.layer.format.scales()[1]);
+        let results = Results::new(reader.operands.simd(), &inputs, &parts, state_len, factor, out);
         for tasks in &phases {
             threads::for_each(threads, tasks.len(), |worker: &mut Option<_>, index| {
                 let worker = worker.get_or_insert_with(|| Worker::new(reader, &inputs));

@@ -235,8 +235,8 @@ mod dots {
         bytes
     };
 
-    /// Pairs each of 32 bytes with one of the next 32, so that `decode` leaves them in the order of
-    /// [`Bf16Dot`]'s values.
+    /// Pairs each of 32 bytes with one of the next 32, so that `decode` leaves them in the order
+    /// of [`Bf16Dot`]'s values.
     static PAIRED: [u8; 64] = {
         let (mut sources, mut i) = ([0; 64], 0);
         while i < 64 {

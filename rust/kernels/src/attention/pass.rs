@@ -1,125 +1,247 @@
-//! One pass of a few columns over a tile: scores, weights, and the weighted sum of the values.
+//! The pass of a few columns over a tile: scores, weights, and the weighted sum of the values.
 //!
-//! This is all of attention's arithmetic. Each of a column's sums runs in a lane of its own, in the
-//! order of the dims or of the positions, and a position that it does not see adds exactly 0. So
-//! its bits depend neither on the other columns nor on how the tile is read.
+//! This is all of attention's arithmetic. Each of a column's sums runs in lanes of its own, in the
+//! order of the dims or of the positions, and a position that it does not see adds exactly 0. Its
+//! reference moves only between two halves of a tile. So its bits depend neither on the other
+//! columns nor on how the tile is read.
 
 use std::ops::Range;
 
 use super::operands::{Operands, PIECE_BYTES, Vector};
 use super::positions::Mask;
 use super::results::{REFERENCE, SUM, VALUES};
-use super::tiles::{Ahead, Dims, Source};
+use super::tiles::{Dims, HALF, InPlace, Packed, Values};
 use super::{Scoring, TILE};
-use crate::simd::{MIN_LANES, Simd, math};
+use crate::simd::{Simd, math};
 
 /// A score may exceed its column's reference by this much, so that references seldom move.
 const HEADROOM: f32 = 16.0;
 
-/// A column's scores, and then its weights, in as many of the vectors as a tile needs.
-type Scores<O> = [Vector<O>; TILE / MIN_LANES];
-
-pub(super) struct Pass<'a, O: Operands> {
+/// What all the passes of a call have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Pass<'a, O> {
     pub operands: O,
     pub dims: Dims,
     pub scoring: Scoring<'a>,
     /// What a dot product is multiplied by, before [`Scoring::cap`].
     pub factor: f32,
-    /// The positions that each column sees.
-    pub masks: &'a [Mask],
-    /// Each column's words.
-    pub queries: &'a [Vector<O>],
-    /// Each column's state.
-    pub states: &'a mut [Vector<O>],
-    /// For K, and for V.
-    pub ahead: &'a mut [Ahead; 2],
 }
 
 impl<O: Operands> Pass<'_, O> {
     const LANES: usize = O::Simd::LANES;
-    const GROUPS: usize = TILE / Self::LANES;
+    /// The vectors of a column's scores.
+    pub const GROUPS: usize = TILE / Self::LANES;
+    /// A dot product is summed in so many chains, so that a half always has two to overlap.
+    const CHAINS: usize = if Self::LANES == HALF { 2 } else { 1 };
 
-    /// `C` is the number of columns, and `source` has a head of the pass's dims.
+    /// Adds a whole tile to `C` columns.
     #[inline(always)]
-    pub fn run<const C: usize>(mut self, source: &impl Source<O>) {
-        let masks: [Mask; C] = self.masks.as_chunks().0[0];
+    pub fn run<const C: usize>(
+        self,
+        source: &mut Packed<O>,
+        masks: &[Mask; C],
+        queries: &[Vector<O>],
+        scores: &mut [Vector<O>],
+        states: &mut [Vector<O>],
+    ) {
         let seen = masks.iter().fold(0, |seen, mask| seen | mask);
         if seen == 0 {
             return;
         }
-        let zero = self.operands.simd().splat(0.0);
-        let (mut scores, stride) = ([[zero; TILE / MIN_LANES]; C], VALUES + 2 * self.dims.chunks);
-        assert!(self.states.len() == C * stride);
-        for group in (0..Self::GROUPS).step_by(2) {
-            self.score(source, group, &mut scores);
+        let (scores, len) = (&mut scores[..C * Self::GROUPS], self.dims.state_len());
+        let states = &mut states[..C * len];
+        for pair in 0..Self::GROUPS / 2 {
+            self.score_packed::<C>(source, pair, queries, scores);
         }
-        for (column, scores) in scores.iter_mut().enumerate() {
-            self.weigh(scores, masks[column], column * stride..(column + 1) * stride);
+        let mut is_raised = false;
+        for (column, &mask) in masks.iter().enumerate() {
+            let scores = &mut scores[column * Self::GROUPS..][..Self::GROUPS];
+            let state = &mut states[column * len..][..len];
+            self.weigh(0, mask, scores, state);
+            is_raised |= self.exceeds(self.finish_scores(1, mask, scores), state);
         }
+        // The first half's values are added before any reference moves.
+        for halves in [if is_raised { 0..1 } else { 0..0 }, usize::from(is_raised)..2] {
+            if halves.end == 2 {
+                for column in 0..C {
+                    let scores = &mut scores[column * Self::GROUPS..][..Self::GROUPS];
+                    let state = &mut states[column * len..][..len];
+                    if is_raised {
+                        self.raise(1, scores, state);
+                    }
+                    self.exponentiate(1, scores, state);
+                }
+            }
+            self.add_values::<C>(source, halves, seen, scores, states);
+        }
+    }
 
-        let end = TILE - seen.leading_zeros() as usize;
-        let words = seen.trailing_zeros() as usize / O::DEPTH..end.div_ceil(O::DEPTH);
-        let mut chunk = 0;
-        while chunk < self.dims.chunks {
+    /// Scores one half of a tile for `C` columns.
+    #[inline(always)]
+    pub fn score_half<const C: usize>(
+        self,
+        source: &mut InPlace<O>,
+        half: usize,
+        queries: &[Vector<O>],
+        scores: &mut [Vector<O>],
+    ) {
+        if Self::LANES == HALF {
+            return self.score_in_place::<C, 1>(source, half, queries, scores);
+        }
+        for group in Self::groups(half).step_by(2) {
+            self.score_in_place::<C, 2>(source, group, queries, scores);
+        }
+    }
+
+    /// Turns one half of a column's scores into weights, and adds them to its sum.
+    #[inline(always)]
+    pub fn weigh(self, half: usize, mask: Mask, scores: &mut [Vector<O>], state: &mut [Vector<O>]) {
+        if self.exceeds(self.finish_scores(half, mask, scores), state) {
+            self.raise(half, scores, state);
+        }
+        self.exponentiate(half, scores, state);
+    }
+
+    /// Adds the weighted values of some halves to `C` columns, which see no position but `seen`.
+    #[inline(always)]
+    pub fn add_values<const C: usize>(
+        self,
+        source: &mut impl Values<O>,
+        halves: Range<usize>,
+        seen: Mask,
+        weights: &[Vector<O>],
+        states: &mut [Vector<O>],
+    ) {
+        let start = (halves.start * HALF).max(seen.trailing_zeros() as usize);
+        let end = (halves.end * HALF).min(TILE - seen.leading_zeros() as usize);
+        let (words, mut chunk) = (start / O::DEPTH..end.div_ceil(O::DEPTH), 0);
+        while chunk < self.dims.chunks && start < end {
             let has_room = const { 4 * C + 5 <= O::Simd::REGISTERS };
             chunk += if has_room && chunk + 2 <= self.dims.chunks {
-                self.add_values::<C, 2>(source, &scores, words.clone(), chunk)
+                self.add_chunks::<C, 2>(source, words.clone(), chunk, weights, states)
             } else {
-                self.add_values::<C, 1>(source, &scores, words.clone(), chunk)
+                self.add_chunks::<C, 1>(source, words.clone(), chunk, weights, states)
             };
         }
     }
 
-    /// Takes the dot products with the keys of two groups of positions.
     #[inline(always)]
-    fn score<const C: usize>(
-        &mut self,
-        source: &impl Source<O>,
-        group: usize,
-        scores: &mut [Scores<O>; C],
+    fn groups(half: usize) -> Range<usize> {
+        half * (HALF / Self::LANES)..(half + 1) * (HALF / Self::LANES)
+    }
+
+    /// Takes the dot products with the keys of `G` vectors of positions, from `first` on.
+    #[inline(always)]
+    fn score_in_place<const C: usize, const G: usize>(
+        self,
+        source: &mut InPlace<O>,
+        first: usize,
+        queries: &[Vector<O>],
+        scores: &mut [Vector<O>],
     ) {
         let (operands, simd) = (self.operands, self.operands.simd());
-        let queries = simd.lanes(self.queries);
-        let (stride, pace) = (queries.len() / C, 2 * Self::LANES * PIECE_BYTES / source.passes());
-        assert!(self.dims.pieces * O::PIECE_WORDS <= stride);
-        let (mut dots, mut ahead) = ([[simd.splat(0.0); 2]; C], self.ahead[0]);
+        let stride = self.dims.query_len::<O>() * Self::LANES;
+        let queries = &simd.lanes(queries)[..C * stride];
+        let scores = &mut scores[..C * Self::GROUPS];
+        assert!(first + G <= Self::GROUPS);
+        let mut dots = [[[simd.splat(0.0); G]; 2]; C];
         for piece in 0..self.dims.pieces {
-            ahead.advance(pace);
+            source.before_turn(G * Self::LANES * PIECE_BYTES);
             // SAFETY: the groups are in the tile, and the piece is in the head.
-            let (a, b) = unsafe { (source.keys(group, piece), source.keys(group + 1, piece)) };
+            let keys = unsafe {
+                let keys = source.keys(first, piece);
+                [keys, if G > 1 { source.keys(first + 1, piece) } else { keys }]
+            };
             for word in 0..O::PIECE_WORDS {
                 for (column, dots) in dots.iter_mut().enumerate() {
                     let index = column * stride + piece * O::PIECE_WORDS + word;
-                    // SAFETY: the largest index is checked above.
+                    // SAFETY: a query has the words of all the pieces.
                     let query = simd.splat(unsafe { *queries.get_unchecked(index) });
-                    dots[0] = operands.dot(a.as_ref()[word], query, dots[0]);
-                    dots[1] = operands.dot(b.as_ref()[word], query, dots[1]);
+                    for (dot, keys) in dots[word % Self::CHAINS].iter_mut().zip(&keys) {
+                        *dot = operands.dot(keys.as_ref()[word], query, *dot);
+                    }
                 }
             }
         }
-        self.ahead[0] = ahead;
-        for (scores, dots) in scores.iter_mut().zip(dots) {
-            scores[group] = simd.mul(dots[0], simd.splat(self.factor));
-            scores[group + 1] = simd.mul(dots[1], simd.splat(self.factor));
+        for (column, [even, odd]) in dots.into_iter().enumerate() {
+            for g in 0..G {
+                let dot = if Self::CHAINS > 1 { simd.add(even[g], odd[g]) } else { even[g] };
+                scores[column * Self::GROUPS + first + g] = simd.mul(dot, simd.splat(self.factor));
+            }
         }
     }
 
-    /// Turns one column's scores into weights, as words, and adds them to its sum.
+    /// The same sums for a pair of groups, one chain after the other.
     #[inline(always)]
-    fn weigh(&mut self, scores: &mut Scores<O>, mask: Mask, state: Range<usize>) {
+    fn score_packed<const C: usize>(
+        self,
+        source: &mut Packed<O>,
+        pair: usize,
+        queries: &[Vector<O>],
+        scores: &mut [Vector<O>],
+    ) {
         let (operands, simd) = (self.operands, self.operands.simd());
-        let (scores, state) = (&mut scores[..Self::GROUPS], &mut self.states[state]);
-        self.scoring.cap(simd, scores);
-        if mask != Mask::MAX {
-            for (group, score) in scores.iter_mut().enumerate() {
-                *score = simd.select(mask >> (group * Self::LANES), *score, f32::NEG_INFINITY);
+        let stride = self.dims.query_len::<O>() * Self::LANES;
+        let queries = simd.lanes(queries)[..C * stride].as_ptr();
+        for chain in 0..Self::CHAINS {
+            source.before_loop(2 * Self::LANES * self.dims.pieces * PIECE_BYTES / Self::CHAINS);
+            let (mut dots, mut words) = ([[simd.splat(0.0); 2]; C], queries.wrapping_add(chain));
+            for keys in source.keys(pair).chunks_exact(Self::CHAINS) {
+                let [a, b] = keys[chain];
+                for (column, dots) in dots.iter_mut().enumerate() {
+                    // SAFETY: a query has as many words as a key.
+                    let query = simd.splat(unsafe { *words.add(column * stride) });
+                    *dots = [operands.dot(a, query, dots[0]), operands.dot(b, query, dots[1])];
+                }
+                words = words.wrapping_add(Self::CHAINS);
+            }
+            for (column, dots) in dots.into_iter().enumerate() {
+                let scores = &mut scores[column * Self::GROUPS + 2 * pair..][..2];
+                for (score, dot) in scores.iter_mut().zip(dots) {
+                    *score = if chain > 0 { simd.add(*score, dot) } else { dot };
+                    if chain + 1 == Self::CHAINS {
+                        *score = simd.mul(*score, simd.splat(self.factor));
+                    }
+                }
             }
         }
+    }
+
+    /// Caps and masks one half of a column's scores. Returns their maximum in each lane.
+    #[inline(always)]
+    fn finish_scores(self, half: usize, mask: Mask, scores: &mut [Vector<O>]) -> Vector<O> {
+        let simd = self.operands.simd();
+        self.scoring.cap(simd, &mut scores[Self::groups(half)]);
+        if mask != Mask::MAX {
+            for group in Self::groups(half) {
+                let bits = mask >> (group * Self::LANES);
+                scores[group] = simd.select(bits, scores[group], f32::NEG_INFINITY);
+            }
+        }
+        self.max(half, scores)
+    }
+
+    #[inline(always)]
+    fn max(self, half: usize, scores: &[Vector<O>]) -> Vector<O> {
+        let scores = &scores[Self::groups(half)];
         let mut max = scores[0];
         for &score in &scores[1..] {
-            max = simd.max(max, score);
+            max = self.operands.simd().max(max, score);
         }
-        if simd.any_greater(max, simd.add(state[REFERENCE], simd.splat(HEADROOM))) {
+        max
+    }
+
+    #[inline(always)]
+    fn exceeds(self, max: Vector<O>, state: &[Vector<O>]) -> bool {
+        let simd = self.operands.simd();
+        simd.any_greater(max, simd.add(state[REFERENCE], simd.splat(HEADROOM)))
+    }
+
+    /// Moves a column's reference to a half's largest score, if that exceeds the headroom.
+    #[inline(always)]
+    fn raise(self, half: usize, scores: &[Vector<O>], state: &mut [Vector<O>]) {
+        let (simd, max) = (self.operands.simd(), self.max(half, scores));
+        if self.exceeds(max, state) {
             let raised = simd.splat(simd.lanes(&[max]).iter().fold(f32::MIN, |a, &b| a.max(b)));
             let factor = math::exp2(simd, simd.sub(state[REFERENCE], raised));
             state[REFERENCE] = raised;
@@ -127,51 +249,61 @@ impl<O: Operands> Pass<'_, O> {
                 *sum = simd.mul(*sum, factor);
             }
         }
-        for score in scores.iter_mut() {
-            *score = math::exp2(simd, simd.sub(*score, state[REFERENCE]));
-        }
+    }
+
+    /// Leaves a half's weights as words, which follow those of the half before.
+    #[inline(always)]
+    fn exponentiate(self, half: usize, scores: &mut [Vector<O>], state: &mut [Vector<O>]) {
+        let (operands, simd) = (self.operands, self.operands.simd());
         // The sum is that of the rounded weights, so that they still add up to 1 in the end.
-        let ones = operands.words(&[simd.splat(1.0); 2]);
-        for i in 0..Self::GROUPS / O::DEPTH {
-            scores[i] = operands.words(&scores[i * O::DEPTH..]);
-            state[SUM] = operands.dot(scores[i], ones, state[SUM]);
+        let (ones, count) = (operands.words(&[simd.splat(1.0); 2]), Self::LANES / O::DEPTH);
+        for group in Self::groups(half) {
+            let weights = math::exp2(simd, simd.sub(scores[group], state[REFERENCE]));
+            let words = [operands.words(&[weights, simd.splat(0.0)])];
+            state[SUM] = operands.dot(words[0], ones, state[SUM]);
+            simd.lanes_mut(scores)[group * count..][..count]
+                .copy_from_slice(&simd.lanes(&words)[..count]);
         }
     }
 
-    /// Adds the weighted values of the `W` chunks from `first` on, and returns `W`.
+    /// Takes the `W` chunks from `first` on, and returns `W`.
     #[inline(always)]
-    fn add_values<const C: usize, const W: usize>(
-        &mut self,
-        source: &impl Source<O>,
-        weights: &[Scores<O>; C],
+    fn add_chunks<const C: usize, const W: usize>(
+        self,
+        source: &mut impl Values<O>,
         words: Range<usize>,
         first: usize,
+        weights: &[Vector<O>],
+        states: &mut [Vector<O>],
     ) -> usize {
-        let (operands, simd) = (self.operands, self.operands.simd());
-        let (stride, pace) =
-            (self.states.len() / C, O::DEPTH * W * O::CHUNK_BYTES / source.passes());
-        let stored = &mut self.states[VALUES + 2 * first..];
-        let (mut sums, mut ahead) = ([[[simd.splat(0.0); 2]; W]; C], self.ahead[1]);
+        let (operands, simd, len) = (self.operands, self.operands.simd(), self.dims.state_len());
+        let weights = &simd.lanes(weights)[..C * TILE];
+        let stored = states[..C * len][VALUES + 2 * first..].as_mut_ptr();
+        let stored = |column: usize| stored.wrapping_add(column * len).cast();
+        let mut sums = [[[simd.splat(0.0); 2]; W]; C];
         for (column, sums) in sums.iter_mut().enumerate() {
-            *sums = stored[column * stride..].as_chunks().0.as_chunks().0[0];
+            // SAFETY: the chunks are in the column's state.
+            *sums = unsafe { *stored(column) };
         }
+        source.before_loop(words.len() * O::DEPTH * W * O::CHUNK_BYTES);
         for word in words.start..words.end.min(TILE / O::DEPTH) {
-            ahead.advance(pace);
+            source.before_turn(O::DEPTH * W * O::CHUNK_BYTES);
             let mut values = [[simd.splat(0.0); 2]; W];
             for (chunk, values) in values.iter_mut().enumerate() {
                 // SAFETY: the word is in the tile, and the chunk is in the head.
                 *values = unsafe { source.values(word, first + chunk) };
             }
-            for (sums, weights) in sums.iter_mut().zip(weights) {
-                let weight = simd.splat(simd.lanes(weights)[word]);
+            for (column, sums) in sums.iter_mut().enumerate() {
+                // SAFETY: each column has a tile of weights.
+                let weight = simd.splat(unsafe { *weights.get_unchecked(column * TILE + word) });
                 for (sum, &value) in sums.as_flattened_mut().iter_mut().zip(values.as_flattened()) {
                     *sum = operands.dot(value, weight, *sum);
                 }
             }
         }
-        self.ahead[1] = ahead;
         for (column, sums) in sums.into_iter().enumerate() {
-            stored[column * stride..].as_chunks_mut().0.as_chunks_mut().0[0] = sums;
+            // SAFETY: as above.
+            unsafe { *stored(column) = sums };
         }
         W
     }

@@ -38,7 +38,7 @@ pub(super) struct Results<'a, S: Simd> {
     /// The factor from the values as they were loaded to the true values.
     value_factor: f32,
     /// The vectors in a state.
-    pub state_len: usize,
+    state_len: usize,
     /// For each token, into how many parts its positions are cut.
     parts: &'a [usize],
     /// For each token, how many parts of earlier tokens are kept.
@@ -60,11 +60,11 @@ impl<'a, S: Simd> Results<'a, S> {
         simd: S,
         inputs: &'a Inputs<'a>,
         parts: &'a [usize],
-        value_vectors: usize,
+        state_len: usize,
         value_factor: f32,
         out: &'a mut [u8],
     ) -> Self {
-        let (heads, state_len) = (inputs.q.heads(), VALUES + value_vectors);
+        let heads = inputs.q.heads();
         let mut kept_before = Vec::with_capacity(parts.len());
         let mut count = 0;
         for &parts in parts {

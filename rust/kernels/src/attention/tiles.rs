@@ -2,16 +2,17 @@
 //!
 //! Few columns read the pages [`InPlace`]. Many first have the tile [`Packed`], so that they share
 //! the work of transposing it. Both give the same vectors. For every byte that a product reads, it
-//! prefetches one of the next tile, which the processor could not foresee.
+//! prefetches one that comes later, since the processor cannot foresee the next block.
 
 use super::TILE;
 use super::operands::{Operands, PIECE_BYTES, Vector};
 use super::positions::Mask;
+use super::results::VALUES;
 use crate::history::History;
 use crate::pool::Layer;
-use crate::simd::{Simd, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, Simd, prefetch};
 
-/// A tile is prefetched in two halves, since each is a block of the default size.
+/// Half a tile is a block of the default size, which few columns read front to back.
 pub(super) const HALF: usize = TILE / 2;
 
 /// The address of each position's K, or V.
@@ -56,28 +57,13 @@ impl Location {
     }
 }
 
-/// The next bytes to prefetch of one head's K, or V, in both halves of a tile.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead(pub [*const u8; 2]);
+/// The values of a tile.
+pub(super) trait Values<O: Operands> {
+    /// Says that a loop is about to read so many bytes.
+    fn before_loop(&mut self, _bytes: usize) {}
 
-impl Ahead {
-    #[inline(always)]
-    pub fn advance(&mut self, bytes: usize) {
-        for half in &mut self.0 {
-            prefetch(*half, bytes / 2);
-            *half = half.wrapping_add(bytes / 2);
-        }
-    }
-}
-
-/// The operands of a tile. `Dims` are the sizes that it was made for.
-pub(super) trait Source<O: Operands> {
-    /// How many passes share the prefetching of a tile.
-    fn passes(&self) -> usize;
-
-    /// # Safety
-    /// `group` must be below `TILE / LANES`, and `piece` below `Dims::pieces`.
-    unsafe fn keys(&self, group: usize, piece: usize) -> O::Piece;
+    /// Says that one turn of the loop is about to read so many bytes.
+    fn before_turn(&mut self, _bytes: usize) {}
 
     /// # Safety
     /// `word` must be below `TILE / DEPTH`, and `chunk` below `Dims::chunks`.
@@ -106,6 +92,18 @@ impl Dims {
         }
     }
 
+    /// The vectors that hold the words of a query.
+    #[inline(always)]
+    pub fn query_len<O: Operands>(&self) -> usize {
+        (self.pieces * O::PIECE_WORDS).div_ceil(O::Simd::LANES)
+    }
+
+    /// The vectors of a column's state.
+    #[inline(always)]
+    pub fn state_len(&self) -> usize {
+        VALUES + 2 * self.chunks
+    }
+
     #[inline(always)]
     pub fn first_dim<O: Operands>(&self, chunk: usize) -> usize {
         self.last_chunk.min(chunk * O::CHUNK)
@@ -119,22 +117,29 @@ pub(super) struct InPlace<'a, O> {
     pub dims: Dims,
     pub rows: &'a [Rows; 2],
     pub offsets: [usize; 2],
+    /// The next byte to prefetch.
+    pub ahead: *const u8,
 }
 
-impl<O: Operands> Source<O> for InPlace<'_, O> {
+impl<O: Operands> InPlace<'_, O> {
+    /// # Safety
+    /// `group` must be below `TILE / LANES`, and `piece` below `Dims::pieces`.
     #[inline(always)]
-    fn passes(&self) -> usize {
-        1
-    }
-
-    #[inline(always)]
-    unsafe fn keys(&self, group: usize, piece: usize) -> O::Piece {
+    pub unsafe fn keys(&self, group: usize, piece: usize) -> O::Piece {
         // SAFETY: the caller vouches for the indices.
         unsafe {
             let rows = self.rows[0].get_unchecked(group * O::Simd::LANES..);
             let rows = rows.get_unchecked(..O::Simd::LANES);
             self.operands.keys(rows, self.offsets[0] + piece * PIECE_BYTES)
         }
+    }
+}
+
+impl<O: Operands> Values<O> for InPlace<'_, O> {
+    #[inline(always)]
+    fn before_turn(&mut self, bytes: usize) {
+        prefetch(self.ahead, bytes);
+        self.ahead = self.ahead.wrapping_add(bytes);
     }
 
     #[inline(always)]
@@ -150,57 +155,77 @@ impl<O: Operands> Source<O> for InPlace<'_, O> {
 
 /// A copy of a tile's operands.
 pub(super) struct Packed<O: Operands> {
-    /// `[piece, group]`.
-    keys: Vec<O::Piece>,
+    /// `[pair of groups, word]`.
+    keys: Vec<[Vector<O>; 2]>,
     /// `[chunk, word]`.
     values: Vec<[Vector<O>; 2]>,
-    passes: usize,
+    /// What is left to prefetch of the next tile, as addresses and sizes. The last comes first.
+    ahead: Vec<(*const u8, usize)>,
+    /// What one pass prefetches of a tile, out of `WHOLE`.
+    share: usize,
 }
 
 impl<O: Operands> Packed<O> {
-    const GROUPS: usize = TILE / O::Simd::LANES;
+    const PAIRS: usize = TILE / O::Simd::LANES / 2;
     const WORDS: usize = TILE / O::DEPTH;
+    const WHOLE: usize = 256;
 
-    pub fn new() -> Self {
-        Self { keys: Vec::new(), values: Vec::new(), passes: 1 }
+    pub fn new(operands: O, dims: Dims) -> Self {
+        let zeros = [operands.simd().splat(0.0); 2];
+        Self {
+            keys: vec![zeros; Self::PAIRS * dims.pieces * O::PIECE_WORDS],
+            values: vec![zeros; dims.chunks * Self::WORDS],
+            ahead: Vec::new(),
+            share: Self::WHOLE,
+        }
     }
 
+    /// Copies a tile for some passes, which together prefetch `ahead`. It has the same dims.
     #[inline(always)]
-    pub fn fill(&mut self, from: &InPlace<O>, passes: usize) {
-        let Dims { pieces, chunks, .. } = from.dims;
-        let (keys, values) = (pieces * Self::GROUPS, chunks * Self::WORDS);
-        self.passes = passes;
-        self.keys.clear();
-        self.values.clear();
-        self.keys.reserve(keys);
-        self.values.reserve(values);
-        // SAFETY: the indices are within `dims`, and the loops write all that the lengths cover.
-        unsafe {
-            for (i, to) in self.keys.spare_capacity_mut()[..keys].iter_mut().enumerate() {
-                to.write(from.keys(i % Self::GROUPS, i / Self::GROUPS));
-            }
-            let spare = &mut self.values.spare_capacity_mut()[..values];
-            for (chunk, words) in spare.chunks_exact_mut(Self::WORDS).enumerate() {
-                for (word, to) in words.iter_mut().enumerate() {
-                    to.write(from.values(word, chunk));
+    pub fn fill(&mut self, from: &InPlace<O>, ahead: [(*const u8, usize); 4], passes: usize) {
+        self.share = Self::WHOLE.div_ceil(passes);
+        self.ahead.clear();
+        self.ahead.extend(ahead.into_iter().rev());
+        let pairs = self.keys.chunks_exact_mut(from.dims.pieces * O::PIECE_WORDS);
+        for (pair, keys) in pairs.enumerate() {
+            for side in 0..2 {
+                for (piece, words) in keys.chunks_exact_mut(O::PIECE_WORDS).enumerate() {
+                    // SAFETY: the group is in the tile, and the piece is in the head.
+                    let piece = unsafe { from.keys(2 * pair + side, piece) };
+                    for (to, &word) in words.iter_mut().zip(piece.as_ref()) {
+                        to[side] = word;
+                    }
                 }
             }
-            self.keys.set_len(keys);
-            self.values.set_len(values);
         }
+        for (i, to) in self.values.iter_mut().enumerate() {
+            // SAFETY: the word is in the tile, and the chunk is in the head.
+            *to = unsafe { from.values(i % Self::WORDS, i / Self::WORDS) };
+        }
+    }
+
+    /// Each word of the keys of two groups of positions.
+    #[inline(always)]
+    pub fn keys(&self, pair: usize) -> &[[Vector<O>; 2]] {
+        let words = self.keys.len() / Self::PAIRS;
+        &self.keys[pair * words..][..words]
     }
 }
 
-impl<O: Operands> Source<O> for Packed<O> {
+impl<O: Operands> Values<O> for Packed<O> {
     #[inline(always)]
-    fn passes(&self) -> usize {
-        self.passes
-    }
-
-    #[inline(always)]
-    unsafe fn keys(&self, group: usize, piece: usize) -> O::Piece {
-        // SAFETY: the caller vouches for the indices.
-        unsafe { *self.keys.get_unchecked(piece * Self::GROUPS + group) }
+    fn before_loop(&mut self, bytes: usize) {
+        let mut wanted = (bytes * self.share / Self::WHOLE).next_multiple_of(CACHE_LINE_BYTES);
+        while wanted > 0
+            && let Some((start, left)) = self.ahead.last_mut()
+        {
+            let bytes = wanted.min(*left);
+            prefetch(*start, bytes);
+            (*start, *left, wanted) = (start.wrapping_add(bytes), *left - bytes, wanted - bytes);
+            if *left == 0 {
+                self.ahead.pop();
+            }
+        }
     }
 
     #[inline(always)]

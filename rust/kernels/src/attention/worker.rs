@@ -2,74 +2,33 @@
 
 use std::ops::Range;
 
-use super::operands::{Floats, Operands, Vector};
+use super::operands::{Operands, Vector};
 use super::pass::Pass;
 use super::positions::{Mask, mask};
+use super::reader::{Reader, padded};
 use super::results::{Results, VALUES};
 use super::schedule::Task;
-use super::tiles::{Ahead, Dims, HALF, InPlace, Location, Packed, Rows, Source};
+use super::tiles::{HALF, InPlace, Location, Packed, Rows};
 use super::{Column, Inputs, TILE};
-use crate::element::Element;
-use crate::pool::LayerFormat;
 use crate::simd::{Simd, prefetch};
 
-/// So many columns of a head read the pages in place. More have the tile packed.
-const MAX_COLUMNS_IN_PLACE: usize = 4;
-/// With more, their sums would not fit in registers.
-const MAX_PASS_COLUMNS: usize = 6;
+/// So many columns of a head read the pages in place, in up to two passes.
+const MAX_COLUMNS_IN_PLACE: usize = 8;
+/// With more in one pass over a packed tile, their sums would not fit in registers.
+const MAX_PACKED_COLUMNS: usize = 6;
+/// In place, prefetches run this far ahead of the loads. Less does not hide the memory's latency.
+const PREFETCH_DISTANCE_BYTES: usize = 8192;
 
-/// How a layer's pages become operands.
-#[derive(Clone, Copy)]
-pub(super) struct Reader<O: Operands> {
-    pub operands: O,
-    pub dims: Dims,
-    /// The factor from what is loaded to what the pages hold.
-    pub unit: f32,
-    /// If the operands cannot be loaded from the pages, what first widens the rows.
-    widen: Option<Widen<O::Simd>>,
-}
-
-/// Converts the head at an offset in each row to the start of a row of the last argument.
-type Widen<S> = unsafe fn(S, &Rows, usize, usize, &mut [f32]);
-
-impl<O: Operands> Reader<O> {
-    /// The pages must hold `O::Element`.
-    pub fn direct(operands: O, format: LayerFormat) -> Option<Self> {
-        O::fit(format.key_dim, format.value_dim).then(|| {
-            let dims = Dims::new::<O>(format.key_dim, format.value_dim);
-            Self { operands, dims, unit: 1.0, widen: None }
-        })
-    }
-}
-
-impl<S: Simd> Reader<Floats<S>> {
-    /// Reads heads of any size from pages of `E`, padded with zeros.
-    pub fn widening<E: Element>(simd: S, format: LayerFormat) -> Self {
-        unsafe fn widen<S: Simd, E: Element>(
-            simd: S,
-            rows: &Rows,
-            offset: usize,
-            dim: usize,
-            to: &mut [f32],
-        ) {
-            simd.enable(
-                #[inline(always)]
-                || {
-                    for (row, to) in rows.iter().zip(to.chunks_exact_mut(to.len() / TILE)) {
-                        // SAFETY: the caller vouches for `dim` elements there.
-                        unsafe { E::widen(simd, row.add(offset).cast(), &mut to[..dim]) };
-                    }
-                },
-            );
-        }
-        let [key_dim, value_dim] = padded::<S>(format);
-        let dims = Dims::new::<Floats<S>>(key_dim, value_dim);
-        Self { operands: Floats(simd), dims, unit: E::UNIT, widen: Some(widen::<S, E>) }
-    }
-}
-
-fn padded<S: Simd>(format: LayerFormat) -> [usize; 2] {
-    [format.key_dim.next_multiple_of(4), format.value_dim.next_multiple_of(2 * S::LANES)]
+/// Consecutive heads of a tile. Pairs are of K and V.
+struct Heads<'a> {
+    /// Those of head 0.
+    rows: &'a [Rows; 2],
+    /// The halves of head 0 in the next tile.
+    next: [[*const u8; 2]; 2],
+    head_strides: [usize; 2],
+    range: Range<usize>,
+    /// The first head's first column.
+    column: usize,
 }
 
 /// A thread's working memory.
@@ -77,52 +36,70 @@ pub(super) struct Worker<'a, O: Operands> {
     reader: Reader<O>,
     inputs: &'a Inputs<'a>,
     columns: Vec<Column>,
-    /// The positions of the present tile that each column of a head sees.
-    masks: Vec<Mask>,
-    /// `[column, words]`.
-    queries: Vec<Vector<O>>,
-    /// `[column, state]`.
-    states: Vec<Vector<O>>,
-    packed: Packed<O>,
+    sums: Sums<'a, O>,
     /// K and V of a tile as `[position, dim]`, if the reader widens them.
     widened: [Vec<f32>; 2],
-    /// One query while it is loaded, or one result while it is stored.
+    /// One query while it is loaded, and one result while it is stored.
     head: [Vec<Vector<O>>; 2],
 }
 
 impl<'a, O: Operands> Worker<'a, O> {
     pub fn new(reader: Reader<O>, inputs: &'a Inputs) -> Self {
-        let (dims, zero) =
-            (padded::<O::Simd>(inputs.layer.format), reader.operands.simd().splat(0.0));
+        let (Reader { operands, dims, unit, widen }, format) = (reader, inputs.layer.format);
+        let factor = inputs.scoring.dot_factor() * unit * format.scales()[0];
+        let planes = [inputs.layer.keys(), inputs.layer.values()];
+        let half_bytes = planes.map(|plane| HALF * plane.token_stride);
+        let (sizes, zero) = (padded::<O::Simd>(format), operands.simd().splat(0.0));
         Self {
             reader,
             inputs,
             columns: Vec::new(),
-            masks: Vec::new(),
-            queries: Vec::new(),
-            states: Vec::new(),
-            packed: Packed::new(),
-            widened: dims.map(|dim| vec![0.0; if reader.widen.is_some() { TILE * dim } else { 0 }]),
-            head: dims.map(|dim| vec![zero; 2 * dim.div_ceil(O::CHUNK)]),
+            sums: Sums {
+                pass: Pass { operands, dims, scoring: inputs.scoring, factor },
+                masks: Vec::new(),
+                queries: Vec::new(),
+                scores: Vec::new(),
+                states: Vec::new(),
+                packed: Packed::new(operands, dims),
+                heads_ahead: PREFETCH_DISTANCE_BYTES.div_ceil(half_bytes[0]),
+                half_bytes,
+            },
+            widened: sizes.map(|dim| vec![0.0; if widen.is_some() { TILE * dim } else { 0 }]),
+            head: sizes.map(|dim| vec![zero; 2 * dim.div_ceil(O::CHUNK)]),
         }
     }
 
     pub fn run(&mut self, task: &Task, results: &Results<O::Simd>) {
         let (layer, positions) = (self.inputs.layer, &task.queries.positions);
         let history = &self.inputs.step.histories[task.queries.history];
-        let locate = |from| Some(Location::new(layer, history, positions.next_tile(from)?));
+        let head_strides = [layer.keys().head_stride, layer.values().head_stride];
         self.reader.operands.enable(
             #[inline(always)]
             || {
                 self.begin(task, results);
-                let mut next = locate(0);
-                while let Some(tile) = next {
-                    next = locate(tile.start + TILE);
-                    let ahead = self.look_ahead(task, &tile, next.as_ref());
-                    self.see(task, &tile);
-                    for (i, head) in task.kv_heads.clone().enumerate() {
-                        self.attend(&tile, ahead, head, i * self.masks.len());
+                let (mut tile, mut from) = (None::<Location>, 0);
+                loop {
+                    let mut next = None;
+                    if let Some(found) = positions.next_tile(from) {
+                        next = Some(Location::new(layer, history, found));
+                        from = found.0 + TILE;
                     }
+                    if let Some(tile) = &tile {
+                        self.see(task, tile);
+                        let next = self.look_ahead(task, tile, next.as_ref());
+                        let range = task.kv_heads.clone();
+                        self.attend(Heads {
+                            rows: &tile.rows,
+                            next,
+                            head_strides,
+                            range,
+                            column: 0,
+                        });
+                    }
+                    if next.is_none() {
+                        break;
+                    }
+                    tile = next;
                 }
                 self.end(task, results);
             },
@@ -132,33 +109,50 @@ impl<'a, O: Operands> Worker<'a, O> {
     /// Loads the queries, and the states that they start from.
     #[inline(always)]
     fn begin(&mut self, task: &Task, results: &Results<O::Simd>) {
-        let (operands, simd) = (self.reader.operands, self.reader.operands.simd());
+        let (Reader { operands, dims, .. }, sums) = (self.reader, &mut self.sums);
+        let (simd, query) = (operands.simd(), &mut self.head[0]);
         self.inputs.columns(task, &mut self.columns);
-        self.queries.clear();
-        self.states.clear();
+        sums.queries.clear();
+        sums.states.clear();
+        sums.scores.resize(self.columns.len() * Pass::<O>::GROUPS, simd.splat(0.0));
         for &column in &self.columns {
-            let query = &mut self.head[0];
             // SAFETY: `q` has the step's tokens, and `group` heads for each KV head.
             unsafe {
                 self.inputs.q.widen_head(simd, column.token, column.head, simd.lanes_mut(query));
             }
-            for floats in query.chunks_exact(O::DEPTH) {
-                self.queries.push(operands.words(floats));
+            for floats in query.chunks_exact(O::DEPTH).take(dims.query_len::<O>()) {
+                sums.queries.push(operands.words(floats));
             }
             // SAFETY: this is the task's own column and part, and the phases run in order.
-            unsafe { results.begin(column, task.part, &mut self.states) };
+            unsafe { results.begin(column, task.part, &mut sums.states) };
         }
     }
 
-    /// Returns from where to prefetch head 0 of the next tile while this one is read. A half that
-    /// is scattered or short is prefetched here instead.
+    /// Finds what each column of a head sees of a tile.
     #[inline(always)]
-    fn look_ahead(&self, task: &Task, tile: &Location, next: Option<&Location>) -> [Ahead; 2] {
-        let mut ahead = tile.rows.each_ref().map(|rows| Ahead([rows[0], rows[HALF]]));
+    fn see(&mut self, task: &Task, tile: &Location) {
+        let (step, group, masks) = (self.inputs.step, self.inputs.group, &mut self.sums.masks);
+        masks.clear();
+        for token in task.queries.tokens.clone() {
+            let hidden = step.pool.window.sink_tokens..step.window_starts[token];
+            let earlier = mask(0..step.positions[token] + 1, tile.start);
+            masks.resize(masks.len() + group, tile.mask & earlier & !mask(hidden, tile.start));
+        }
+    }
+
+    /// Returns [`Heads::next`]. A half that is scattered or short is prefetched here instead.
+    #[inline(always)]
+    fn look_ahead(
+        &self,
+        task: &Task,
+        tile: &Location,
+        next: Option<&Location>,
+    ) -> [[*const u8; 2]; 2] {
+        let mut ahead = [0, 1].map(|side| [tile.rows[side][0], tile.rows[side][HALF]]);
         let Some(next) = next else { return ahead };
         for (half, first) in [0, HALF].into_iter().enumerate() {
             if next.is_contiguous[half] {
-                (ahead[0].0[half], ahead[1].0[half]) = (next.rows[0][first], next.rows[1][first]);
+                (ahead[0][half], ahead[1][half]) = (next.rows[0][first], next.rows[1][first]);
                 continue;
             }
             for (plane, rows) in self.inputs.layer.stored().iter().zip(&next.rows) {
@@ -175,78 +169,32 @@ impl<'a, O: Operands> Worker<'a, O> {
         ahead
     }
 
-    /// Finds what each column sees of a tile.
     #[inline(always)]
-    fn see(&mut self, task: &Task, tile: &Location) {
-        let (step, group) = (self.inputs.step, self.inputs.group);
-        self.masks.resize(task.queries.tokens.len() * group, 0);
-        for (token, masks) in task.queries.tokens.clone().zip(self.masks.chunks_exact_mut(group)) {
-            let hidden = step.pool.window.sink_tokens..step.window_starts[token];
-            let earlier = mask(0..step.positions[token] + 1, tile.start);
-            masks.fill(tile.mask & earlier & !mask(hidden, tile.start));
-        }
-    }
-
-    /// Adds a tile to the columns of a KV head, which begin at `first`.
-    #[inline(always)]
-    fn attend(&mut self, tile: &Location, mut ahead: [Ahead; 2], head: usize, first: usize) {
-        let Reader { operands, dims, widen, .. } = self.reader;
-        let (layer, count) = (self.inputs.layer, self.masks.len());
-        let offsets = [head * layer.keys().head_stride, head * layer.values().head_stride];
-        for (Ahead(halves), offset) in ahead.iter_mut().zip(offsets) {
-            *halves = halves.map(|half| half.wrapping_add(offset));
-        }
-        let mut source = InPlace { operands, dims, rows: &tile.rows, offsets };
-        let mut widened_rows;
-        if let Some(widen) = widen {
-            widened_rows = tile.rows;
-            let sizes = [layer.format.key_dim, layer.format.value_dim];
-            for (side, plane) in [layer.keys(), layer.values()].into_iter().enumerate() {
-                let to = &mut self.widened[side];
-                ahead[side].advance(TILE * plane.token_stride);
+    fn attend(&mut self, heads: Heads) {
+        let Some(widen) = self.reader.widen else { return self.sums.add(&heads) };
+        let (simd, layer) = (self.reader.operands.simd(), self.inputs.layer);
+        let sides =
+            [(layer.keys(), layer.format.key_dim), (layer.values(), layer.format.value_dim)];
+        let mut rows = *heads.rows;
+        for (i, head) in heads.range.enumerate() {
+            for (side, (plane, dim)) in sides.into_iter().enumerate() {
+                let (to, offset) = (&mut self.widened[side], head * plane.head_stride);
+                let ahead = heads.next[side].map(|half| half.wrapping_add(offset));
                 // SAFETY: the rows and the head are in the pool, and hold what the reader expects.
-                unsafe { widen(operands.simd(), &tile.rows[side], offsets[side], sizes[side], to) };
-                for (row, to) in widened_rows[side].iter_mut().zip(to.chunks_exact(to.len() / TILE))
-                {
+                unsafe { widen(simd, &heads.rows[side], offset, ahead, dim, to) };
+                for (row, to) in rows[side].iter_mut().zip(to.chunks_exact(to.len() / TILE)) {
                     *row = to.as_ptr().cast();
                 }
-                ahead[side] = Ahead([widened_rows[side][0]; 2]);
             }
-            (source.rows, source.offsets) = (&widened_rows, [0; 2]);
-        }
-
-        let mut columns = Columns {
-            reader: &self.reader,
-            inputs: self.inputs,
-            masks: &self.masks,
-            queries: of_columns(&mut self.queries, self.columns.len(), first..first + count),
-            states: of_columns(&mut self.states, self.columns.len(), first..first + count),
-            ahead,
-        };
-        if count <= MAX_COLUMNS_IN_PLACE {
-            return match count {
-                1 => columns.pass::<1>(&source),
-                2 => columns.pass::<2>(&source),
-                3 => columns.pass::<3>(&source),
-                _ => columns.pass::<4>(&source),
-            };
-        }
-        let passes = count.div_ceil(MAX_PASS_COLUMNS);
-        self.packed.fill(&source, passes);
-        for left in (1..=passes).rev() {
-            match columns.masks.len().div_ceil(left) {
-                3 => columns.pass::<3>(&self.packed),
-                4 => columns.pass::<4>(&self.packed),
-                5 => columns.pass::<5>(&self.packed),
-                _ => columns.pass::<6>(&self.packed),
-            }
+            let (next, column) = ([[rows[0][0]; 2]; 2], i * self.sums.masks.len());
+            self.sums.add(&Heads { rows: &rows, next, head_strides: [0; 2], range: 0..1, column });
         }
     }
 
     #[inline(always)]
     fn end(&mut self, task: &Task, results: &Results<O::Simd>) {
         let Reader { operands, dims, .. } = self.reader;
-        let (simd, states) = (operands.simd(), self.states.chunks_exact_mut(results.state_len));
+        let (simd, states) = (operands.simd(), self.sums.states.chunks_exact_mut(dims.state_len()));
         let values = simd.lanes_mut(&mut self.head[1]);
         for (&column, state) in self.columns.iter().zip(states) {
             // SAFETY: this is the task's own column and part.
@@ -263,43 +211,154 @@ impl<'a, O: Operands> Worker<'a, O> {
     }
 }
 
-/// The part of `all`, which has `count` columns, that belongs to `columns`.
-#[inline(always)]
-fn of_columns<T>(all: &mut [T], count: usize, columns: Range<usize>) -> &mut [T] {
-    let stride = all.len() / count;
-    &mut all[columns.start * stride..columns.end * stride]
+/// A task's columns, on their way through its tiles. The vectors are by column.
+struct Sums<'a, O: Operands> {
+    pass: Pass<'a, O>,
+    /// The positions of the present tile that each column of a head sees.
+    masks: Vec<Mask>,
+    queries: Vec<Vector<O>>,
+    scores: Vec<Vector<O>>,
+    states: Vec<Vector<O>>,
+    packed: Packed<O>,
+    /// `PREFETCH_DISTANCE_BYTES`, in heads of a half.
+    heads_ahead: usize,
+    /// The size of one head's K, and V, in half a tile.
+    half_bytes: [usize; 2],
 }
 
-/// The columns of a head that have yet to pass over a tile.
-struct Columns<'a, O: Operands> {
-    reader: &'a Reader<O>,
-    inputs: &'a Inputs<'a>,
-    masks: &'a [Mask],
-    queries: &'a [Vector<O>],
-    states: &'a mut [Vector<O>],
-    ahead: [Ahead; 2],
+/// Runs `$body` with the constant `$name` equal to `$count`.
+macro_rules! with_columns {
+    ($name:ident = $count:expr, in $($value:literal)|+, $body:expr) => {
+        match $count {
+            $($value => {
+                const $name: usize = $value;
+                $body
+            })+
+            _ => unreachable!("no pass takes so many columns"),
+        }
+    };
 }
 
-impl<O: Operands> Columns<'_, O> {
-    /// Takes the first `C`.
+impl<O: Operands> Sums<'_, O> {
+    /// The rows must have heads of the pass's dims.
+    #[inline(never)]
+    fn add(&mut self, heads: &Heads) {
+        let operands = self.pass.operands;
+        if self.masks.len() > MAX_COLUMNS_IN_PLACE {
+            return operands.enable(
+                #[inline(always)]
+                || self.add_packed(heads),
+            );
+        }
+        let seen = self.masks.iter().fold(0, |seen, mask| seen | mask);
+        for half in (0..2).filter(|half| (seen >> (half * HALF)) as u16 != 0) {
+            operands.enable(
+                #[inline(always)]
+                || self.score_in_place(heads, half),
+            );
+            operands.enable(
+                #[inline(always)]
+                || self.add_in_place(heads, half, seen),
+            );
+        }
+    }
+
+    /// One head of a side. Its prefetches follow the order of memory: all K, all V, the next half.
     #[inline(always)]
-    fn pass<const C: usize>(&mut self, source: &impl Source<O>) {
-        let Reader { operands, dims, unit, .. } = *self.reader;
-        let (Inputs { scoring, layer, .. }, count) = (*self.inputs, self.masks.len());
-        let (queries, states) = (self.queries.len() / count, VALUES + 2 * dims.chunks);
-        let pass = Pass {
-            operands,
-            dims,
-            scoring,
-            factor: scoring.dot_factor() * unit * layer.format.scales()[0],
-            masks: self.masks.split_off(..C).expect("there are so many columns"),
-            queries: self.queries.split_off(..C * queries).expect("each has a query"),
-            states: self.states.split_off_mut(..C * states).expect("each has a state"),
-            ahead: &mut self.ahead,
-        };
-        operands.enable(
-            #[inline(always)]
-            || pass.run::<C>(source),
-        );
+    fn in_place<'t>(
+        &self,
+        heads: &Heads<'t>,
+        half: usize,
+        side: usize,
+        i: usize,
+    ) -> InPlace<'t, O> {
+        let (count, Pass { operands, dims, .. }) = (heads.range.len(), self.pass);
+        let (mut ahead, mut plane) = (i + self.heads_ahead.min(2 * count), 2 * half + side);
+        while ahead >= count {
+            (ahead, plane) = (ahead - count, plane + 1);
+        }
+        let (half, side) = (plane / 2, plane % 2);
+        let start = if half < 2 { heads.rows[side][half * HALF] } else { heads.next[side][0] };
+        let ahead = start.wrapping_add((heads.range.start + ahead) * heads.head_strides[side]);
+        let offsets = heads.head_strides.map(|stride| (heads.range.start + i) * stride);
+        InPlace { operands, dims, rows: heads.rows, offsets, ahead }
+    }
+
+    /// The first column and the width of each pass over a head in place.
+    #[inline(always)]
+    fn passes(&self) -> impl Iterator<Item = (usize, usize)> + use<O> {
+        let count = self.masks.len();
+        let width = if count > MAX_COLUMNS_IN_PLACE / 2 { count.div_ceil(2) } else { count };
+        [(0, width), (width, count - width)].into_iter().filter(|&(_, width)| width > 0)
+    }
+
+    #[inline(always)]
+    fn score_in_place(&mut self, heads: &Heads, half: usize) {
+        let (pass, groups) = (self.pass, Pass::<O>::GROUPS);
+        for i in 0..heads.range.len() {
+            for (first, width) in self.passes() {
+                let source = &mut self.in_place(heads, half, 0, i);
+                let column = heads.column + i * self.masks.len() + first;
+                let queries = &self.queries[column * pass.dims.query_len::<O>()..];
+                let scores = &mut self.scores[column * groups..];
+                with_columns!(C = width, in 1 | 2 | 3 | 4, {
+                    pass.score_half::<C>(source, half, queries, scores)
+                });
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_in_place(&mut self, heads: &Heads, half: usize, seen: Mask) {
+        let (pass, groups, len) = (self.pass, Pass::<O>::GROUPS, self.pass.dims.state_len());
+        let count = self.masks.len();
+        // A head's weights are found while the values of the one before it are added.
+        for i in 0..=heads.range.len() {
+            let column = heads.column + i * count;
+            if i < heads.range.len() {
+                for (column, &mask) in (column..).zip(&self.masks) {
+                    let scores = &mut self.scores[column * groups..][..groups];
+                    pass.weigh(half, mask, scores, &mut self.states[column * len..][..len]);
+                }
+            }
+            let Some(i) = i.checked_sub(1) else { continue };
+            for (first, width) in self.passes() {
+                let source = &mut self.in_place(heads, half, 1, i);
+                let column = column - count + first;
+                let weights = &self.scores[column * groups..];
+                let states = &mut self.states[column * len..];
+                with_columns!(C = width, in 1 | 2 | 3 | 4, {
+                    pass.add_values::<C>(source, half..half + 1, seen, weights, states)
+                });
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_packed(&mut self, heads: &Heads) {
+        let (pass, count) = (self.pass, self.masks.len());
+        let passes = count.div_ceil(MAX_PACKED_COLUMNS);
+        for i in 0..heads.range.len() {
+            let from = self.in_place(heads, 0, 0, i);
+            let ahead = [(0, 0), (1, 0), (0, 1), (1, 1)].map(|(side, half)| {
+                (heads.next[side][half].wrapping_add(from.offsets[side]), self.half_bytes[side])
+            });
+            self.packed.fill(&from, ahead, passes);
+            let mut first = 0;
+            for left in (1..=passes).rev() {
+                // The last passes share what is left, so that none is short.
+                let width =
+                    if left > 3 { MAX_PACKED_COLUMNS } else { (count - first).div_ceil(left) };
+                let (masks, column) = (&self.masks[first..], heads.column + i * count + first);
+                let queries = &self.queries[column * pass.dims.query_len::<O>()..];
+                let states = &mut self.states[column * pass.dims.state_len()..];
+                let (packed, scores) = (&mut self.packed, &mut self.scores[..]);
+                with_columns!(C = width, in 4 | 5 | 6, pass.operands.enable(
+                    #[inline(always)]
+                    || pass.run::<C>(packed, &masks.as_chunks().0[0], queries, scores, states),
+                ));
+                first += width;
+            }
+        }
     }
 }

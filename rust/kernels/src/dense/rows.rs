@@ -3,6 +3,7 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use crate::error::{Result, require};
 use crate::simd::{Isa, Kernel, Simd, math};
 use crate::tensor::Tensor;
 
@@ -17,6 +18,25 @@ pub struct Norm {
 
 impl Norm {
     /// Normalises each row of `rows` in place.
+    pub fn normalize(&self, rows: &mut [f32], isa: Isa) -> Result<()> {
+        struct Normalize<'a>(&'a Norm, &'a mut [f32]);
+
+        impl Kernel for Normalize<'_> {
+            fn run<S: Simd>(self, simd: S) {
+                simd.enable(
+                    #[inline(always)]
+                    || self.0.apply(simd, self.1),
+                );
+            }
+        }
+
+        let width = self.weight.len();
+        require!(width > 0 && rows.len().is_multiple_of(width), "a row is {width} wide");
+        isa.run(Normalize(self, rows));
+        Ok(())
+    }
+
+    /// [`Norm::normalize`] within a kernel.
     #[inline(always)]
     pub(super) fn apply<S: Simd>(&self, simd: S, rows: &mut [f32]) {
         for row in rows.chunks_exact_mut(self.weight.len()) {

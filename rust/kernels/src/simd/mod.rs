@@ -20,7 +20,6 @@ pub(crate) use avx512::{Avx512, Bf16Dot};
 pub(crate) use portable::Portable;
 
 pub(crate) const CACHE_LINE_BYTES: usize = 64;
-pub(crate) const MIN_LANES: usize = 4;
 
 /// Vectors of `f32`.
 ///
