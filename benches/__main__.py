@@ -20,6 +20,7 @@ from benches import (
     grammars,
     images,
     overlap,
+    rollouts,
     server,
     speculation,
 )
@@ -35,6 +36,7 @@ PARTS = {
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
     "grammars": lambda _: grammars.rows(grammars.parser().parse_args([])),
     "images": lambda _: images.rows(images.parser().parse_args([])),
+    "rollouts": lambda _: rollouts.rows(rollouts.parser().parse_args([])),
     "server": lambda _: server.rows(server.parser().parse_args([])),
     "agents": lambda _: agents.rows(agents.parser().parse_args([])),
     "agents-served": lambda _: agents_served.rows(agents_served.parser().parse_args([])),

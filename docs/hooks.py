@@ -28,5 +28,5 @@ def on_files(files: Files, config: Any) -> None:
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     entries = "\n\n".join(f"::: kvgrove.{name}" for name in kvgrove.__all__)
-    markdown = markdown.replace("::: kvgrove", entries)
+    markdown = markdown.replace("::: kvgrove\n", f"{entries}\n")
     return re.sub(r"\]\((docs|\.\.)/", "](", markdown)

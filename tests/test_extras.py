@@ -14,6 +14,7 @@ USES = {
     "plot": ("matplotlib", "command('replay', 'no-such-log', '--plot', 'hits.png')"),
     "ray": ("ray", "command('serve', 'no-such-model', '--port', '0', '--replicas', '1')"),
     "serve": ("fastapi", "command('serve', 'no-such-model', '--port', '0')"),
+    "trl": ("trl", "import kvgrove.integrations.trl"),
     "valkey": ("valkey", "kvgrove.ValkeyStore('unix:///no-such-socket')"),
 }
 """For each extra, one of its packages and a use of it."""

@@ -11,6 +11,7 @@ OPTIONAL = {
     "pyarrow",
     "pydantic",
     "ray",
+    "trl",
     "uvicorn",
     "valkey",
     "zmq",

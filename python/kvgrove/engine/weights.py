@@ -71,7 +71,7 @@ class WeightsManager:
         ):
             self.model_id = cache.identity  # The user has reset the cache, as new weights require.
             self._take_sample()
-        elif was_idle and self._sample and not _is_same(self._sample, _sample(self._shared)):
+        elif was_idle and self._sample and not _is_same(self._sample, sample_values(self._shared)):
             raise ModelError(
                 "the weights that the engine shares with you have changed: call update_weights"
             )
@@ -140,7 +140,7 @@ class WeightsManager:
             self._shared += self._model.shared_weights()
         elif isinstance(self._model, torch.nn.Module):
             self._shared += filter(is_plain, self._model.parameters())
-        self._sample = _sample(self._shared)
+        self._sample = sample_values(self._shared)
 
 
 def _require_identity(model: TransformersModel) -> None:
@@ -195,7 +195,7 @@ def _digesting(named_tensors: Any) -> tuple[WeightSource, list[str] | None]:
     return named_tensors, digests
 
 
-def _sample(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def sample_values(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Copy evenly spaced values of each tensor, with one transfer for each device and dtype."""
     pieces: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for tensor in tensors:
