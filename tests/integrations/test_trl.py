@@ -22,6 +22,7 @@ from tests.integrations.support import (
     stock_logprobs,
     tokenizer,
 )
+from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using `rollout_func`")
 
@@ -50,7 +51,7 @@ def engine_threads():
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
-def test_rollouts_after_each_step_equal_a_fresh_engines(method, tmp_path, monkeypatch):
+def test_rollouts_after_each_step_equal_a_fresh_engines(method, tmp_path, monkeypatch, caplog):
     checked, weights, before = Checked(), [], engine_threads()
 
     def rollouts(prompts, trainer):
@@ -70,6 +71,7 @@ def test_rollouts_after_each_step_equal_a_fresh_engines(method, tmp_path, monkey
     options = {"peft_config": METHODS[method]()}
     new_trainer(tmp_path, rollouts, trainer_options=options).train()
     assert engine_threads() == before
+    assert not [record for record in caplog.records if record.name in ("asyncio", "kvgrove")]
     assert len(updates) == {"full": 2, "lora": 0}[method]
     assert [call.step for call in checked.calls] == [0, 1, 2]
     for call, (_, request, _) in zip(checked.calls, list(requests), strict=True):
@@ -159,9 +161,16 @@ def test_mixed_precision(options, tmp_path, monkeypatch):
 
 def test_runs_repeat_while_seeds_steps_and_samples_differ(tmp_path):
     def completions(seed):
-        checked, options = Checked(), {"learning_rate": 0.0, "max_steps": 2, "seed": seed}
-        new_trainer(tmp_path, checked, prompts=CHATS[:1] * 4, **options).train()
-        return [tuple(ids) for call in checked.calls for ids in call.completion_ids]
+        found, options = [], {"learning_rate": 0.0, "max_steps": 2, "seed": seed}
+        options["generation_kwargs"] = {"min_new_tokens": 6}  # Short ones could agree by chance.
+        with Rollouts() as rollouts:
+
+            def record(prompts, trainer):
+                found.extend((output := rollouts(prompts, trainer))["completion_ids"])
+                return output
+
+            new_trainer(tmp_path, record, prompts=CHATS[:1] * 4, **options).train()
+        return list(map(tuple, found))
 
     first = completions(1)
     assert first == completions(1)
@@ -216,12 +225,10 @@ def test_the_turns_after_tool_calls_come_from_the_cache(tmp_path, monkeypatch):
     text = copy.deepcopy(tokenizer())
     text.chat_template = qwen3_chat_template
     text.add_tokens([hermes_call("now")])  # A random model can only make a call of one token.
-    call, end = len(text) - 1, text.eos_token_id
-    model = new_model()
-    model.resize_token_embeddings(len(text), mean_resizing=False)
-    model.generation_config.suppress_tokens = sorted(set(range(len(text))) - {call, end})
+    model = tiny_model("llama", vocab_size=len(text), max_position_embeddings=2048)
     options = {"max_steps": 2, "max_completion_length": 200, "max_tool_calling_iterations": 1}
-    options |= {"generation_kwargs": {"max_new_tokens": 2, "min_new_tokens": 1}}
+    biases = [[[len(text) - 1], 50.0], [[text.eos_token_id], 100.0]]
+    options["generation_kwargs"] = {"sequence_bias": biases, "min_new_tokens": 1}
     extra = {"tools": [now], "processing_class": text}
     trainer = new_trainer(tmp_path, Rollouts(), model, trainer_options=extra, **options)
     requests = spy(monkeypatch, "generate")
@@ -236,6 +243,7 @@ def test_the_turns_after_tool_calls_come_from_the_cache(tmp_path, monkeypatch):
 
 def test_prompts_with_images(tmp_path):
     model, processor = tiny_image_model("llava"), tiny_processor("llava")
+    processor.tokenizer.eos_token = "<end>"
     chats = [[user(picture(seed), "What is it?")] for seed in (0, 0, 1)] + [[user("Hi")]]
     options = {"generation_kwargs": {"do_sample": False}}
     trainer = new_trainer(tmp_path, None, model, CHATS, {"processing_class": processor}, **options)

@@ -239,7 +239,8 @@ class EngineCore:
                 self._num_memory_releases -= 1
                 if not self._num_memory_releases:
                     self._releasing_memory = None
-                    self._cache.core.tiers.retake_memory()
+                    if not self.is_closing:
+                        self._cache.core.tiers.retake_memory()
 
     def _deliver(self) -> None:
         while events := self.scheduler.events:

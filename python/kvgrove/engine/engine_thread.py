@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
 from kvgrove.engine.offline_engine import OfflineEngine
@@ -27,6 +27,9 @@ class EngineThread:
 
     def __init__(self, engine: OfflineEngine) -> None:
         self.engine = engine
+        self.pauses: set[AsyncExitStack] = set()
+        """Those that callers hold. They end with the engine."""
+
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._is_stopping = asyncio.Event()
@@ -139,6 +142,8 @@ class EngineThread:
             self._own_threads.append(await self.engine.runner_thread())
             self._started.set_result(None)
             await self._is_stopping.wait()
+        for pause in list(self.pauses):  # The loop would end their generators in the wrong order.
+            await pause.aclose()
 
 
 def _close_all() -> None:

@@ -156,6 +156,7 @@ class LLM:
         """Hold the engine between two steps. `release_memory` gives the pool's memory back."""
         pause, thread = AsyncExitStack(), threading.get_ident()
         self._pausing_threads.append(thread)
+        self._thread.pauses.add(pause)
         try:
             self._thread.call(
                 lambda: pause.enter_async_context(self._engine.paused(release_memory))
@@ -164,6 +165,7 @@ class LLM:
         finally:
             self._pausing_threads.remove(thread)
             if self._engine.is_running:
+                self._thread.pauses.remove(pause)
                 self._thread.call(pause.aclose)
 
     def update_weights(
