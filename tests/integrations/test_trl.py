@@ -12,7 +12,7 @@ from trl.chat_template_utils import qwen3_chat_template
 import kvgrove as kg
 from examples import grpo
 from kvgrove.integrations.trl import Rollouts
-from tests.chat.support import hermes_call
+from tests.chat.support import chat_tokenizer, hermes_call
 from tests.images.tiny import picture, tiny_image_model, tiny_processor, user
 from tests.integrations.support import (
     CHATS,
@@ -222,9 +222,8 @@ def test_the_turns_after_tool_calls_come_from_the_cache(tmp_path, monkeypatch):
         """Tell the time."""
         return "noon"
 
-    text = copy.deepcopy(tokenizer())
-    text.chat_template = qwen3_chat_template
-    text.add_tokens([hermes_call("now")])  # A random model can only make a call of one token.
+    # The call is one token, so that a bias can make a random model say it.
+    text = chat_tokenizer(qwen3_chat_template, added=[hermes_call("now")])
     model = tiny_model("llama", vocab_size=len(text), max_position_embeddings=2048)
     options = {"max_steps": 2, "max_completion_length": 200, "max_tool_calling_iterations": 1}
     biases = [[[len(text) - 1], 50.0], [[text.eos_token_id], 100.0]]

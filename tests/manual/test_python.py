@@ -160,7 +160,7 @@ async def test_an_example_fails_unless_it_prints_what_it_says(code):
         await execute(code, {})
 
 
-@pytest.mark.filterwarnings("ignore:::ray")
+@pytest.mark.filterwarnings("ignore:::ray", "ignore:You are using `rollout_func`")
 @pytest.mark.parametrize("code", blocks("python"))
 async def test_it_runs(code, home, stock, device):
     if "torch.cuda" in code and device.type != "cuda":
