@@ -1,1 +1,1 @@
-"""Connects the engine to other libraries. Each module imports its library only when it is used."""
+"""Connects the engine to other libraries. `import kvgrove` loads none of them."""

@@ -25,8 +25,9 @@ from kvgrove.params import Chat, Sampling
 from kvgrove.utils import needing
 
 with needing("trl"):
-    from transformers import TrainerCallback
     from trl.data_utils import prepare_multimodal_messages
+
+from transformers import TrainerCallback
 
 __all__ = ["Rollouts"]
 
