@@ -92,7 +92,7 @@ async def test_a_search_that_outgrows_the_pool_is_an_error_unless_it_ends_before
 
 @POLICIES
 async def test_an_answer_that_outgrows_what_a_pin_leaves_is_an_error(device, policy, monkeypatch):
-    monkeypatch.setattr("kvgrove.scheduler.scheduler.BLOCKED_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("kvgrove.scheduler.blocked.BLOCKED_TIMEOUT_S", 0.05)
     model = Checksum(device)
     async with new_engine(model, 256, policy=policy) as engine, asyncio.timeout(60):
         with engine.cache.open([60] * 192) as pinned:

@@ -56,7 +56,7 @@ async def test_a_request_that_makes_the_model_raise_fails_alone(device, overlap,
 
 @OVERLAP
 async def test_a_request_that_cannot_fit_stalls_nobody(device, overlap, monkeypatch):
-    monkeypatch.setattr("kvgrove.scheduler.scheduler.BLOCKED_TIMEOUT_S", 600)
+    monkeypatch.setattr("kvgrove.scheduler.blocked.BLOCKED_TIMEOUT_S", 600)
     model = Checksum(device)
     async with new_engine(model, 256, overlap=overlap) as engine, asyncio.timeout(60):
         with engine.cache.open([60] * 160) as pinned:

@@ -167,7 +167,7 @@ async def test_the_queue_is_bounded(device):
 
 @POLICIES
 async def test_a_pinned_prefix_leaves_less_room_but_hangs_nothing(device, policy, monkeypatch):
-    monkeypatch.setattr("kvgrove.scheduler.scheduler.BLOCKED_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("kvgrove.scheduler.blocked.BLOCKED_TIMEOUT_S", 0.2)
     model = Checksum(device)
     async with new_engine(model, 256, policy=policy) as engine:
         with engine.cache.open([60] * 128, salt="pinned") as pinned:
@@ -191,12 +191,12 @@ async def test_a_search_is_shortened_only_after_it_has_waited_for_a_pin(
         alone = await engine.generate([1, 2], search)
         with engine.cache.open([60] * 160) as pinned:
             advance(engine.cache, pinned)
-            monkeypatch.setattr("kvgrove.scheduler.scheduler.BLOCKED_TIMEOUT_S", 0.05)
+            monkeypatch.setattr("kvgrove.scheduler.blocked.BLOCKED_TIMEOUT_S", 0.05)
             with pytest.raises(kg.OutputTruncatedError) as caught:
                 await engine.generate([1, 2], search)
             assert len(caught.value.result.outputs[0].token_ids) == 31
 
-            monkeypatch.setattr("kvgrove.scheduler.scheduler.BLOCKED_TIMEOUT_S", 600)
+            monkeypatch.setattr("kvgrove.scheduler.blocked.BLOCKED_TIMEOUT_S", 600)
             steps, patient = (
                 engine.stats().steps,
                 asyncio.create_task(engine.generate([1, 2], search)),
@@ -241,7 +241,7 @@ async def test_an_urgent_request_does_not_wait_for_a_lesser_one_to_compute_their
 
 
 async def test_nobody_is_preempted_for_a_request_that_a_pin_keeps_out(device, monkeypatch):
-    monkeypatch.setattr("kvgrove.scheduler.scheduler.BLOCKED_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("kvgrove.scheduler.blocked.BLOCKED_TIMEOUT_S", 0.05)
     model = Checksum(device)
     async with new_engine(model, 256) as engine:
         with engine.cache.open([60] * 160, salt="pinned") as pinned:

@@ -92,7 +92,14 @@ class KVManager:
             f"{self.total_blocks} blocks"
         )
 
-    def output_limit(self, request: Request, blocks: int) -> int:
+    def limit_output(self, request: Request, blocks: int, reason: str) -> bool:
+        """Limit a request's new tokens to so many blocks, and return whether that lowers them."""
+        limit = self._output_limit(request, blocks)
+        if is_lower := limit < request.max_new_tokens:
+            request.max_new_tokens, request.truncation = limit, reason
+        return is_lower
+
+    def _output_limit(self, request: Request, blocks: int) -> int:
         """Return the new tokens that so many blocks hold: of all beams, or of one sample."""
         rows = request.width if request.is_beam_search else 1
         needed = partial(self._blocks, request.prompt_len, rows=rows)

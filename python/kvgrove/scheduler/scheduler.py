@@ -7,7 +7,6 @@ Each request fits the pool alone, so the first always advances, and there is no 
 The scheduler runs on the event loop, touches no tensor, and alone changes a request's status.
 """
 
-import asyncio
 from bisect import insort
 from collections import deque
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from kvgrove.request import Batch, Request, RequestStatus, SequenceState
 from kvgrove.resources.base import ResourceManager
 from kvgrove.scheduler.admission import POLICIES, Decision
 from kvgrove.scheduler.batch_builder import BatchBuilder, BatchLayout, ScheduledBatch
+from kvgrove.scheduler.blocked import BlockedRequests
 from kvgrove.scheduler.budget import ResourceBudget, SkippedRequests
 from kvgrove.scheduler.conversations import ConversationPolicy
 from kvgrove.scheduler.kv import KVManager, PrefixHit
@@ -33,11 +33,6 @@ from kvgrove.scheduler.prefetch import Prefetcher
 from kvgrove.scheduler.queue import AGING_S, FairOrder, PrioritySemaphore, RequestQueue
 from kvgrove.scheduler.update import RequestEvent, SequenceUpdater
 from kvgrove.utils import Signal
-
-BLOCKED_TIMEOUT_S = 2.0
-"""How long a request waits for room that is held by sequences outside the engine."""
-
-_BLOCKED_RETRY_S = 0.02
 
 Stop: TypeAlias = tuple[Request, Output]
 """A sample that has met a stop string."""
@@ -74,13 +69,8 @@ class Scheduler:
         self._next_aging_s = clock()
         self._waiting = RequestQueue()
         self._skipped = SkippedRequests(self._budget, self._waiting)
+        self._blocked = BlockedRequests(self._waiting, kv, self._policy, connector)
         self._in_flight: deque[ScheduledBatch] = deque()
-
-        self._blocked: dict[Request, None] = {}
-        """The waiting requests that are out of the queue, because they would not fit even alone."""
-
-        self._blocked_since_s: dict[Request, float] = {}
-        self._blocked_retry_s = 0.0
 
         self._ending: list[Request] = []
         """Requests that have ended, and are freed once no batch in flight has them."""
@@ -121,7 +111,9 @@ class Scheduler:
     async def enqueue(self, request: Request, wait: bool) -> None:
         """Check a new request, and wait for a place in the queue. Follow with `add` or `forget`."""
         self.validate(request)
-        self._limit_output(request, self._kv.total_blocks, "the whole cache has no room for more")
+        self._kv.limit_output(
+            request, self._kv.total_blocks, "the whole cache has no room for more"
+        )
         self._budget.add(request)
         self.conversations.add(request)
         self._order.assign(request, request.urgency, self._clock())
@@ -136,7 +128,7 @@ class Scheduler:
         """Drop all that is kept of a request that neither waits nor runs, and may never have."""
         self._move_up(self._order.remove(request))
         self.queue_permits.release(request)
-        self._blocked_since_s.pop(request, None)
+        self._blocked.since_s.pop(request, None)
         self._skipped.note_end(request)
         self.conversations.remove(request)
         self._prefetcher.discard(request)
@@ -164,7 +156,7 @@ class Scheduler:
         if self._clock() >= self._next_aging_s:
             self._age()
         if self._blocked:
-            self._retry_blocked()
+            self._blocked.retry()
         sequences = self._make_room()
         if sequences is not None and (self._waiting.count or self.conversations.held):
             sequences = self._admit(sequences)
@@ -390,49 +382,16 @@ class Scheduler:
         return self._loader.holds_blocks or not all(seq.is_active for seq in in_flight)
 
     def _block(self, request: Request) -> None:
-        """Let later requests pass one that would not fit even alone, until its deadline."""
-        now_s = asyncio.get_running_loop().time()  # A deadline must not depend on the user's clock.
-        if self._connector is not None and self._connector.transfers:
-            self._blocked_since_s.pop(request, None)  # They have deadlines of their own.
-        is_late = now_s >= self._blocked_since_s.setdefault(request, now_s) + BLOCKED_TIMEOUT_S
-        if is_late and not self._shorten_search(request):
-            self._give_up(request)
+        """Let later requests pass one that would not fit even alone. At its deadline it ends."""
+        if self._blocked.add(request, self.running):
             return
-        self._waiting.discard(request)
-        if not self._blocked:
-            self._blocked_retry_s = now_s + _BLOCKED_RETRY_S
-        self._blocked[request] = None
-
-    def _retry_blocked(self) -> None:
-        if asyncio.get_running_loop().time() >= self._blocked_retry_s:
-            while self._blocked:
-                self._waiting.push(self._blocked.popitem()[0])
-
-    def _shorten_search(self, request: Request) -> bool:
-        """Limit a beam search to the room that is left, and return whether that shortens it."""
-        if not request.is_beam_search or request.status is RequestStatus.SWAPPED:
-            return False
-        blocks = self._policy.free_blocks([]) + self._kv.match(request).live_blocks
-        if blocks < self._kv.least_blocks(request):
-            return False
-        return self._limit_output(request, blocks, self._kv.describe_outside_blocks(self.running))
-
-    def _give_up(self, request: Request) -> None:
-        reason = self._kv.describe_outside_blocks(self.running)
         if request.continuations or not request.num_output_tokens:
-            text = f"for {BLOCKED_TIMEOUT_S:g} s the request has found no room: {reason}"
-            self._fail(request, CacheFullError(text))
+            self._fail(request, CacheFullError(self._blocked.describe_timeout(self.running)))
             return
-        request.truncation = reason
+        request.truncation = self._kv.describe_outside_blocks(self.running)
         for output in request.unfinished_outputs():
             output.finish_reason = "length"
         self._end(request, RequestStatus.FINISHED)
-
-    def _limit_output(self, request: Request, blocks: int, reason: str) -> bool:
-        limit = self._kv.output_limit(request, blocks)
-        if is_lower := limit < request.max_new_tokens:
-            request.max_new_tokens, request.truncation = limit, reason
-        return is_lower
 
     # Batches
 
@@ -453,10 +412,10 @@ class Scheduler:
             return None
         batch.resource_batch, batch.started_s = resource_batch, self._clock()
         self._in_flight.append(batch)
-        if batch.inputs.new_requests or self._blocked_since_s:
+        if batch.inputs.new_requests or self._blocked.since_s:
             for seq, external in zip(layout.sequences, layout.external, strict=True):
                 request = seq.request
-                self._blocked_since_s.pop(request, None)
+                self._blocked.since_s.pop(request, None)
                 if request.precomputed_tokens:
                     lost = request.precomputed_tokens - seq.sequence.cached_tokens - external
                     if lost >= self._kv.tokens_per_block:  # Less is only a block's boundary.
@@ -550,7 +509,7 @@ class Scheduler:
                 seq.is_active = False
             return
         self._waiting.discard(request)
-        self._blocked.pop(request, None)
+        self._blocked.discard(request)
         if request.sequences:
             self._builder.note_stop(request)
             self._kv.close(request)
