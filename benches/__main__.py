@@ -20,6 +20,7 @@ from benches import (
     grammars,
     images,
     overlap,
+    scoring,
     server,
     speculation,
 )
@@ -34,6 +35,7 @@ PARTS = {
     "adapters": lambda _: adapters.rows(adapters.parser().parse_args([])),
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
     "grammars": lambda _: grammars.rows(grammars.parser().parse_args([])),
+    "scoring": lambda _: scoring.rows(scoring.parser().parse_args([])),
     "images": lambda _: images.rows(images.parser().parse_args([])),
     "server": lambda _: server.rows(server.parser().parse_args([])),
     "agents": lambda _: agents.rows(agents.parser().parse_args([])),

@@ -121,7 +121,7 @@ class SchedulerConfig:
 
     max_scored_tokens: int | None = None
     """The most tokens of a step whose logits are kept, for `score` or `prompt_logprobs`. The
-    default is as many as have 2**24 logits on the CPU, and 2**27 on any other device."""
+    default is as many as have 2**24 logits on the CPU, and 2**27 on a GPU."""
 
     max_waiting: int = 4096
     """The most requests that queue to start. Further callers wait their turn, or are refused."""

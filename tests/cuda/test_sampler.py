@@ -219,6 +219,24 @@ async def compare_with_the_cpu(device, on_gpu, case, decodings, tokenizer=None):
     assert stats.draft_tokens > stats.accepted_tokens > 0 or "speculative" not in options
 
 
+async def test_scores_are_those_of_the_cpu_and_have_the_bits_of_sampled_tokens(device, on_gpu):
+    prompt = [1, 2, 3]
+    sampled = kg.Sampling(max_tokens=6, n=2, seed=0, logprobs=1, logprobs_mode="sampled")
+    with on_gpu():
+        async with new_engine(Bigram(device), max_step_tokens=6) as engine:
+            asked = sampled, greedy(4, logprobs=0), greedy(1, logprobs=0)
+            outputs = [own for ask in asked for own in (await engine.generate(prompt, ask)).outputs]
+            given = [*(output.token_ids for output in outputs), [7]]
+            beside = engine.generate([9], greedy(12))
+            scores, result = await asyncio.gather(engine.score(prompt, given), beside)
+    assert [score.logprobs for score in scores[:-1]] == [output.logprobs for output in outputs]
+    async with new_engine(Bigram()) as engine:
+        assert result.outputs == (await engine.generate([9], greedy(12))).outputs
+        for score, expected in zip(scores, await engine.score(prompt, given), strict=True):
+            assert score.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+            assert score.is_greedy == expected.is_greedy
+
+
 async def test_no_step_takes_more_scratch_than_one_that_scores_a_prompt(device, on_gpu):
     """Only that step is tried to size the pool. Here 8 samples draw as 7 tokens are scored."""
     options = kg.Sampling(

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvgrove as kg
+from tests.layers.support import FULL, STATE, Mixed, window
 from tests.scoring.support import assert_holds_nothing, assert_scores, choices, least_tokens
 from tests.support import Checksum, Gate, advance, greedy, new_engine, random_tokens, span, until
 from tests.tiny import tiny_model
@@ -72,10 +73,13 @@ async def test_continuations_that_do_not_fit_together_take_turns(pool, step):
 
 @pytest.mark.parametrize("seed", range(12))
 async def test_random_mixes_with_other_requests_under_pressure(seed, device):
-    rng, model = random.Random(seed), Checksum(device)
-    cache = kg.CacheConfig(max_tokens=192, tokens_per_block=8, host_bytes="1MiB" * (seed % 2) or 0)
+    rng, host_bytes = random.Random(seed), "1MiB" if seed % 2 else 0
+    model = Mixed([[FULL], [FULL, window(12)], [window(5), STATE]][seed % 3], device)
+    cache = kg.CacheConfig(
+        max_tokens=160, tokens_per_block=8, state_slots=rng.choice([4, 12]), host_bytes=host_bytes
+    )
     scheduler = kg.SchedulerConfig(
-        policy="guaranteed_no_evict" if seed % 6 == 5 else "max_utilization",
+        policy="guaranteed_no_evict" if seed % 5 == 4 else "max_utilization",
         max_step_tokens=rng.choice([5, 16, 200]),
         max_scored_tokens=rng.choice([1, 7, None]),
         overlap=seed % 4 > 1,
@@ -95,6 +99,7 @@ async def test_random_mixes_with_other_requests_under_pressure(seed, device):
 
     async with kg.Engine(model, cache=cache, scheduler=scheduler, speculative=draft) as engine:
         await asyncio.gather(*map(ask, range(15)))
+        assert not (scheduler.policy == "guaranteed_no_evict" and engine.stats().preemptions)
         assert_holds_nothing(engine)
 
 

@@ -38,6 +38,7 @@ from kvgrove.scheduler.kv import KVManager
 from kvgrove.scheduler.kv_loader import KVLoader
 from kvgrove.scheduler.scheduler import Scheduler
 from kvgrove.spec_decode import ModelProposer, Proposer, Speculator
+from kvgrove.storage.memory import GPU_TYPES
 from kvgrove.utils import Signal, join
 
 _log = logging.getLogger("kvgrove")
@@ -330,5 +331,5 @@ class EngineCore:
 
 
 def _default_scored_tokens(model: Model, device_type: str) -> int:
-    logits = _CPU_SCORED_LOGITS if device_type == "cpu" else _GPU_SCORED_LOGITS
+    logits = _GPU_SCORED_LOGITS if device_type in GPU_TYPES else _CPU_SCORED_LOGITS
     return max(1, logits // (getattr(model, "vocab_size", None) or _ASSUMED_VOCAB_SIZE))

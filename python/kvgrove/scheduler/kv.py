@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from kvgrove import checks
@@ -263,11 +264,12 @@ class KVManager:
         return children
 
     def fork_continuations(self, seq: SequenceState, outputs: list[Output]) -> None:
-        """Follow a computed prompt with each output's continuation. The first output is `seq`'s.
+        """Follow a computed prompt with the first few outputs' continuations. `seq` has the first.
 
         No logits of a continuation's last token are wanted, so that one is left out.
         """
         request = seq.request
+        outputs = outputs[: self._num_that_fit(request, outputs[: request.width])]
         seq.sequence.rewind(len(seq.sequence) - request.prompt_len)
         request.sequences += [
             SequenceState(request=request, sequence=seq.sequence.fork(), output=output)
@@ -307,6 +309,15 @@ class KVManager:
         for seq in request.sequences:
             seq.close()
         request.sequences = []
+
+    def _num_that_fit(self, request: Request, outputs: list[Output]) -> int:
+        """Return how many of the outputs' continuations the whole cache could hold together."""
+        lengths = [len(request.continuations[output.index].tokens) for output in outputs]
+        blocks = partial(self._blocks, request.prompt_len)
+        further = (blocks(length, 2) - blocks(length, 1) for length in lengths[1:])
+        totals = list(accumulate(further, initial=blocks(lengths[0], 1)))
+        count = bisect_right(totals, self.total_blocks)
+        return min(count, self._cache.pool.capacity.state_slots) if self.has_state else count
 
     def _held_blocks(self, request: Request) -> int:
         """Return the part of a started request's need that it holds already."""

@@ -91,7 +91,7 @@ class SequenceUpdater:
             if len(continuation.tokens) == 1:
                 sample.token_ids, sample.finish_reason = continuation.tokens.tolist(), "length"
         if longer := request.unfinished_outputs():
-            self._kv.fork_continuations(seq, longer[: request.width])
+            self._kv.fork_continuations(seq, longer)
         return bool(longer)
 
     def _advance_searches(self, layout: BatchLayout, output: RunnerOutput) -> list[Request]:
