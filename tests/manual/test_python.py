@@ -95,6 +95,9 @@ class Scene:
         )
         return await self.stack.enter_async_context(engine)
 
+    async def llm(self):
+        return self.stack.enter_context(kg.LLM.from_pretrained(MODEL, cache=self.names["config"]))
+
     async def served_at(self, code):
         if '"agent"' in code:  # A random model calls no tools.
             (model := Scripted()).say(hermes_call("weather", city="Oslo"), "It is.")
@@ -179,8 +182,8 @@ async def test_it_runs(code, home, stock, device):
             for name in sorted(unbound_names(code) & set(vars(Scene))):
                 await scene.need(name)
         await execute(code, scene.names)
-        if "client" in scene.names:
-            scene.names["client"].close()
+        for name in {"client", "llm"} & set(scene.names):
+            scene.names[name].close()
         if code.count("engine = ") > code.count("async with engine"):  # It was only created.
             async with scene.names["engine"] as engine:
                 result = await engine.generate(PROMPT, greedy(4))

@@ -10,6 +10,8 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
+import torch
+
 from kvgrove.engine.offline_engine import OfflineEngine
 from kvgrove.errors import EngineClosedError, KVGroveError
 from kvgrove.kernels.cpu import end_openmp_pool
@@ -76,7 +78,11 @@ class EngineThread:
             yield self.call(lambda: stack.enter_async_context(new_context()))
         finally:
             with suppress(EngineClosedError):
-                self.call(stack.aclose)
+                try:
+                    self.call(stack.aclose)
+                except KeyboardInterrupt:  # It may have cancelled the call before its start.
+                    self.call(stack.aclose)
+                    raise
             self._contexts.discard(stack)
 
     def stop(self) -> None:
@@ -157,6 +163,8 @@ class EngineThread:
                 self._ended.set_result(None)
 
     async def _serve(self) -> None:
+        if (device := self.engine.cache.device).type == "cuda":
+            torch.cuda.set_device(device)  # A new thread's current GPU is the first.
         async with self.engine:
             self._own_threads.append(await self.engine.runner_thread())
             self._started.set_result(None)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
 
+import torch
+
 from kvgrove import checks
 from kvgrove.cache.inputs import Integers
 from kvgrove.cache.manager import KVCacheManager
@@ -226,7 +228,7 @@ class LLM:
 
     def update_weights(
         self,
-        source: WeightSource,
+        source: WeightSource | torch.nn.Module,
         *,
         model_id: str | None = None,
         running: Literal["continue", "recompute"] = "continue",
@@ -236,7 +238,7 @@ class LLM:
             partial(self._engine.update_weights, source, model_id=model_id, running=running)
         )
 
-    def load_adapter(self, name: str, source: Any) -> None:
+    def load_adapter(self, name: str, source: str | os.PathLike[str] | torch.nn.Module) -> None:
         """Load a LoRA adapter for prompts to name, as `Engine.load_adapter` does."""
         self._thread.call(partial(self._engine.load_adapter, name, source))
 

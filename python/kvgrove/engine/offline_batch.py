@@ -74,7 +74,7 @@ class OfflineBatch:
                     check = partial(self._check_all, num_read, piece, window)
                     num_tokens += self._thread.call(check)
                     num_read += len(piece)
-                    progress.update(self.num_ended, num_read)
+                    progress.update(self.num_ended, None if first else num_read)
                 window.sort()
                 queue = deque(window)
                 del window[:]  # Each row's memory is then freed as its result takes some.
