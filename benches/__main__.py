@@ -21,6 +21,7 @@ from benches import (
     images,
     overlap,
     rollouts,
+    scoring,
     server,
     speculation,
 )
@@ -35,6 +36,7 @@ PARTS = {
     "adapters": lambda _: adapters.rows(adapters.parser().parse_args([])),
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
     "grammars": lambda _: grammars.rows(grammars.parser().parse_args([])),
+    "scoring": lambda _: scoring.rows(scoring.parser().parse_args([])),
     "images": lambda _: images.rows(images.parser().parse_args([])),
     "rollouts": lambda _: rollouts.rows(rollouts.parser().parse_args([])),
     "server": lambda _: server.rows(server.parser().parse_args([])),

@@ -1,4 +1,4 @@
-"""Teach SmolLM2 to give short answers with TRL's GRPO, on rollouts from kvgrove.
+"""Teach SmolLM2 to avoid the letter e with TRL's GRPO, on rollouts from kvgrove.
 
     python examples/grpo.py [--steps N] [--lora]
 
@@ -18,8 +18,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = "a fossil", "a comet", "a glacier", "a violin", "a volcano", "an atom", "a tide", "a fern"
 
 
-def brevity(completion_ids: list[list[int]], **_: object) -> list[float]:
-    return [-float(len(ids)) for ids in completion_ids]
+def without_e(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
+    """Return the share of each answer's words that have no e."""
+    answers = [messages[0]["content"].lower().split() for messages in completions]
+    return [sum("e" not in word for word in words) / max(1, len(words)) for words in answers]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -37,7 +39,7 @@ def main(arguments: list[str] | None = None) -> None:
             learning_rate=1e-3 if args.lora else 3e-5,
             per_device_train_batch_size=8,
             num_generations=8,
-            max_completion_length=48,
+            max_completion_length=24,
             pad_to_multiple_of=None,
             use_cpu=True,
             logging_steps=1,
@@ -46,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
         )
         trainer = GRPOTrainer(
             args.model,
-            brevity,
+            without_e,
             config,
             Dataset.from_dict({"prompt": chats}),
             peft_config=LoraConfig(task_type="CAUSAL_LM") if args.lora else None,
@@ -55,7 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
         trainer.train()
 
     for entry in trainer.state.log_history[:-1]:
-        print(f"Step {entry['step']}: {entry['completions/mean_length']:.1f} tokens an answer")
+        print(f"Step {entry['step']}: {entry['reward']:.0%} of the words have no e")
 
 
 if __name__ == "__main__":
