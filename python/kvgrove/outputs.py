@@ -94,6 +94,12 @@ class Result:
     model_id: str | None = field(default=None, compare=False)
     """The weights that the engine had when the answer ended."""
 
+    earlier_model_ids: tuple[str | None, ...] = field(default=(), compare=False)
+    """The weights that it had begun under before those, oldest first, if updates came midway."""
+
+    adapter_id: str | None = field(default=None, compare=False)
+    """The digest of its adapter, as in `engine.adapters.keys`. A name may be loaded again."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Score:
@@ -118,6 +124,10 @@ class Score:
 
     model_id: str | None = field(compare=False)
     """The weights that the engine had when the call ended."""
+
+    earlier_model_ids: tuple[str | None, ...] = field(default=(), compare=False)
+    adapter_id: str | None = field(default=None, compare=False)
+    """As in a `Result`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

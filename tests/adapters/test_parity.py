@@ -16,7 +16,9 @@ from tests.adapters.support import (
     check,
     check_mixed,
     engine_for,
+    load_trained,
     make_adapter,
+    peft_oracle,
 )
 from tests.beams.oracles import assert_outputs, stock_search
 from tests.decoding.test_text import byte_level
@@ -34,14 +36,6 @@ THREE = {
 }
 
 
-async def load_all(engine, stock, folder, configs):
-    oracles = {None: stock}
-    for seed, (name, config) in enumerate(configs.items()):
-        oracles[name] = make_adapter(stock, folder / name, seed, **config)
-        await engine.load_adapter(name, folder / name)
-    return oracles
-
-
 @pytest.mark.parametrize("way", ["fused", "grouped", "masked"])
 async def test_three_adapters_and_the_base_in_one_batch(way, device, tmp_path, monkeypatch):
     if way != "fused":
@@ -49,7 +43,7 @@ async def test_three_adapters_and_the_base_in_one_batch(way, device, tmp_path, m
         monkeypatch.setitem(lora._CALL_COST, device.type, 2**60 if way == "masked" else 0)
     stock = tiny_model("llama").to(device)
     async with engine_for(stock) as engine:
-        oracles = await load_all(engine, stock, tmp_path, THREE)
+        oracles = await load_trained(engine, stock, tmp_path, THREE)
         assert_all_differ(oracles.values(), prompt := random_tokens(40, 0))
         results = await asyncio.gather(
             *(check(engine, *named, prompt) for named in oracles.items())
@@ -70,14 +64,14 @@ async def test_adapters_on_some_layers(device, tmp_path):
         "c": {"layers_to_transform": [1], "target_modules": ["q_proj", whole_path]},
     }
     async with engine_for(stock) as engine:
-        await check_mixed(engine, await load_all(engine, stock, tmp_path, configs))
+        await check_mixed(engine, await load_trained(engine, stock, tmp_path, configs))
 
 
 async def test_beams_and_prompt_logprobs(device, tmp_path):
     stock, prompt = tiny_model("llama").to(device), random_tokens(21, 0)
     search = kg.BeamSearch(width=3, max_tokens=6)
     async with engine_for(stock, max_step_tokens=32) as engine:
-        oracles = await load_all(engine, stock, tmp_path, THREE)
+        oracles = await load_trained(engine, stock, tmp_path, THREE)
         *results, scored = await asyncio.gather(
             *(engine.generate(prompt, search, adapter=name) for name in oracles),
             engine.generate(prompt, greedy(1, prompt_logprobs=0), adapter="c"),
@@ -93,7 +87,9 @@ async def test_beams_and_prompt_logprobs(device, tmp_path):
 async def test_twenty_adapters_through_a_device_cache_of_two(on_host, device, tmp_path):
     stock, size = tiny_model("llama").to(device), 4 * RANK_BYTES
     async with engine_for(stock, 2 * size, on_host * size) as engine:
-        oracles = await load_all(engine, stock, tmp_path, {str(number): {} for number in range(20)})
+        oracles = await load_trained(
+            engine, stock, tmp_path, {str(number): {} for number in range(20)}
+        )
 
         async def ask(index, name):
             await check(engine, name, oracles[name], random_tokens(9, index), 2 + index % 4)
@@ -119,7 +115,7 @@ async def test_windows_mixers_and_latents(family, targets, device, tmp_path):
     stock = tiny_model(family).to(device)
     common = {"target_modules": targets, "fan_in_fan_out": family == "gpt2", "lora_alpha": 2}
     async with engine_for(stock, max_step_tokens=48) as engine:
-        oracles = await load_all(engine, stock, tmp_path, {"a": common, "b": common | {"r": 3}})
+        oracles = await load_trained(engine, stock, tmp_path, {"a": common, "b": common | {"r": 3}})
         await check_mixed(engine, oracles)
 
 
@@ -127,9 +123,9 @@ async def test_packed_linears_and_new_base_weights(device, tmp_path):
     shape = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.1}
     old, new = (tiny_model("llama", seed=seed, **shape).to(device) for seed in range(2))
     async with engine_for(old) as engine:
-        await check_mixed(engine, await load_all(engine, old, tmp_path, {"a": {}}))
+        await check_mixed(engine, await load_trained(engine, old, tmp_path, {"a": {}}))
         await engine.update_weights(new.state_dict(), model_id="new")
-        await check_mixed(engine, {None: new, "a": make_adapter(new, tmp_path / "same")})
+        await check_mixed(engine, {None: new, "a": peft_oracle(new, tmp_path / "a")})
 
 
 @pytest.mark.parametrize("host_bytes", [0, "1MiB"], ids=["recompute", "suspend"])
@@ -139,7 +135,7 @@ async def test_preempted_requests_keep_their_adapters(host_bytes, device, tmp_pa
         kg.CacheConfig(max_tokens=64, host_bytes=host_bytes),
     )
     async with engine_for(stock, 8 * RANK_BYTES, cache=cache) as engine:
-        oracles = await load_all(engine, stock, tmp_path, {name: {} for name in "abc"})
+        oracles = await load_trained(engine, stock, tmp_path, {name: {} for name in "abc"})
         await asyncio.gather(
             *(check(engine, *named, random_tokens(10, 0), 30) for named in oracles.items())
         )
@@ -154,8 +150,8 @@ async def test_engines_that_share_a_model_do_not_share_adapters(device, tmp_path
         assert not any(
             isinstance(part.forward, lora.AdaptedForward) for part in model.module.modules()
         )
-        ours = await load_all(left, stock, tmp_path / "left", {"a": {}})
-        theirs = await load_all(right, stock, tmp_path / "right", {"a": {"r": 2}})
+        ours = await load_trained(left, stock, tmp_path / "left", {"a": {}})
+        theirs = await load_trained(right, stock, tmp_path / "right", {"a": {"r": 2}})
         await asyncio.gather(check_mixed(left, ours), check_mixed(right, theirs))
 
 

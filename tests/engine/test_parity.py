@@ -138,6 +138,24 @@ async def test_after_new_weights_nothing_old_is_served(device, running):
         assert result.cached_tokens == (39 if running == "recompute" else 0)
 
 
+@pytest.mark.parametrize("running", ["continue", "recompute"])
+@pytest.mark.parametrize("decoding", [greedy(60), kg.BeamSearch(width=2, max_tokens=60)])
+async def test_a_result_names_all_the_weights_that_it_ran_under(decoding, running):
+    model, prompt = tiny_model("llama"), random_tokens(10, seed=0)
+    cache = kg.CacheConfig(max_tokens=512)
+    async with kg.Engine.from_pretrained(model, cache=cache, model_id="v1") as engine:
+        early = asyncio.create_task(engine.generate(prompt, decoding))
+        await engine.generate(prompt, greedy(2))
+        async with engine.paused():
+            waiting = asyncio.create_task(engine.generate(prompt, decoding))
+            await until(lambda: engine.stats().waiting)
+            await engine.update_weights(model, model_id="unused", running=running)
+            await engine.update_weights(model, model_id="v2", running=running)
+        results = await asyncio.gather(early, waiting)
+    names = [(result.earlier_model_ids, result.model_id) for result in results]
+    assert names == [(("v1",), "v2"), ((), "v2")]
+
+
 async def test_new_weights_can_be_passed_by_keyword(device):
     old, new = (tiny_model("llama", seed=seed).to(device) for seed in (0, 1))
     prompt = random_tokens(40, seed=0)

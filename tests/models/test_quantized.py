@@ -250,6 +250,14 @@ async def test_an_adapter_on_quantized_layers_equals_peft(name, checkpoint, tmp_
     Oracle(wrapped).check(tuned)
     base.check(plain)
     Oracle(wrapped).check(await answers(new_engine(wrapped.get_base_model())))
+    with wrapped.disable_adapter():
+        engine = new_engine(wrapped)
+    async with engine:
+        await engine.load_adapter("live", wrapped)
+        with pytest.raises(kg.UnsupportedAdapterError, match="pass it to load_adapter"):
+            await engine.update_weights(wrapped)
+        Oracle(wrapped).check(await ask(engine, adapter="live"))
+        base.check(await ask(engine))
 
 
 @pytest.mark.parametrize("language_model_only", [False, True])

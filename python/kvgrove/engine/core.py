@@ -71,6 +71,9 @@ class EngineCore:
     ) -> None:
         self._cache = cache
         self._weights = weights
+        self._last_weights = weights.model_id
+        """Those with which the last step was scheduled."""
+
         self._was_idle = True
         self.executor = executor
         self._guard = connector_worker = connector_scheduler = None
@@ -253,6 +256,9 @@ class EngineCore:
         """Fail the requests if the user changed the weights while the engine was idle or paused."""
         try:
             self._weights.check(self._cache, self._was_idle)
+            if self._weights.model_id is not self._last_weights:
+                self.output_processor.note_new_weights(self._last_weights.display_name)
+                self._last_weights = self._weights.model_id
             if self._graphs is not None:
                 self._check_graphs(self._graphs)
             self._was_idle = False

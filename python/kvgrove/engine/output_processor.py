@@ -41,6 +41,7 @@ class OutputCollector:
         self.stopped: set[int] = set()
         """The samples that end after their processed tokens, as at a stop string."""
 
+        self.earlier_model_ids: tuple[str | None, ...] = ()
         self.outcome: Result | Exception | None = None
         self.has_ended = False
         self.ended = Signal()
@@ -141,6 +142,12 @@ class OutputProcessor:
         self.collectors[request] = collector
         return collector
 
+    def note_new_weights(self, old_model_id: str | None) -> None:
+        """Note the weights that have been replaced, for each request that has had a step."""
+        for request, collector in self.collectors.items():
+            if request.queued_s is not None:
+                collector.earlier_model_ids += (old_model_id,)
+
     def process(self, events: list[RequestEvent], model_id: str | None) -> list[Stop]:
         """Deliver the events, and return the samples that the scheduler is to stop."""
         stops: list[Stop] = []
@@ -177,6 +184,8 @@ class OutputProcessor:
         result = Result(
             outputs=outputs,
             model_id=model_id,
+            earlier_model_ids=collector.earlier_model_ids,
+            adapter_id=request.adapter,
             prompt_tokens=request.prompt_len,
             cached_tokens=request.cached_tokens,
             queued_s=request.queued_s or 0.0,
@@ -232,6 +241,8 @@ def score_of(continuation: Continuation, result: Result) -> Score:
         context_tokens=result.prompt_tokens,
         cached_tokens=result.cached_tokens,
         model_id=result.model_id,
+        earlier_model_ids=result.earlier_model_ids,
+        adapter_id=result.adapter_id,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvgrove.errors import UnsupportedAdapterError, UnsupportedModelError
+from kvgrove.errors import UnsupportedAdapterError
 from kvgrove.lora.config import PeftConfig
 from kvgrove.models import wrappers
 from kvgrove.models.peft_layers import peft_configs, peft_layers
@@ -26,10 +26,7 @@ def take_snapshot(source: torch.nn.Module) -> Snapshot:
     configs = peft_configs(source)
     if not configs:
         raise UnsupportedAdapterError(f"the {type(source).__name__} has no adapter of PEFT's")
-    try:
-        model = wrappers.Unwrapper(gathers=False).unwrap(source)
-    except UnsupportedModelError as error:
-        raise UnsupportedAdapterError(str(error)) from None
+    model = wrappers.Unwrapper(gathers=False).unwrap(source)
     layers = {
         path: layer
         for path, layer in peft_layers(model).items()
@@ -54,7 +51,7 @@ def _copy_tensors(model: Any, name: str, has_embeddings: bool) -> dict[str, torc
     from peft import get_peft_model_state_dict
 
     # PEFT only chooses among placeholders, so that the shards are gathered here, in a fixed order.
-    state = model.state_dict()
+    state = wrappers.saved_tensors(model)
     placeholders = {key: torch.empty(0) for key in state}
     values = {id(placeholders[key]): tensor for key, tensor in state.items()}
     chosen = get_peft_model_state_dict(
@@ -63,10 +60,10 @@ def _copy_tensors(model: Any, name: str, has_embeddings: bool) -> dict[str, torc
     tensors = {}
     for key in sorted(chosen):
         tensor = values.get(id(chosen[key]), chosen[key])
-        tensor = wrappers.gather(tensor) if wrappers.is_sharded(tensor) else tensor.detach()
+        tensor = wrappers.gather(tensor) if wrappers.is_sharded(tensor) else tensor
         if tensor.is_meta:
             raise UnsupportedAdapterError(f"the adapter's {key} is on the meta device")
-        tensors[key] = tensor.to("cpu", copy=True)
+        tensors[key] = tensor.detach().to("cpu", copy=True)
     return tensors
 
 

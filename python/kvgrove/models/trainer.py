@@ -81,8 +81,7 @@ def module_weights(
                 f"the engine runs PEFT's own layers, and in {path} the module has other adapters "
                 "active, merged or scaled: undo that first, or make a new engine"
             )
-    named = view.state_dict(keep_vars=True).items()
-    return [(name, value.detach()) for name, value in named if isinstance(value, torch.Tensor)]
+    return list(wrappers.saved_tensors(view).items())
 
 
 def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
@@ -91,7 +90,7 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
     The exception is an iterable that runs the user's code, which is read only during the update.
     """
     if isinstance(source, torch.nn.Module):
-        return module_weights(source, target)
+        return _require_all(module_weights(source, target), target)
     pairs: Any = source.items() if isinstance(source, Mapping) else source
     if getattr(pairs, "gi_code", None) is torch.nn.Module.named_parameters.__code__:
         call = inspect.getgeneratorlocals(pairs)
@@ -100,6 +99,26 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
         if is_whole and _hides_weights(call["self"]) and not peft_layers.peft_layers(target):
             return module_weights(call["self"], target)
     return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
+
+
+def _require_all(
+    pairs: list[tuple[str, torch.Tensor]], target: torch.nn.Module
+) -> list[tuple[str, torch.Tensor]]:
+    """Refuse a module that is only a part of the model, such as one with fewer layers or no head.
+
+    One with other names may be the text model of an image-text model, which has no towers.
+    """
+    ours, prefix = target.state_dict(keep_vars=True), getattr(target, "base_model_prefix", "")
+    matches = [ours.get(name, ours.get(f"{prefix}.{name}")) for name, _ in pairs]
+    if all(match is not None for match in matches):
+        found = set(map(id, matches))
+        missing = [name for name, weight in target.named_parameters() if id(weight) not in found]
+        if missing:
+            raise InvalidArgumentError(
+                f"the module lacks {len(missing)} of the model's weights, such as {missing[0]}: "
+                "to update only some, pass its state_dict()"
+            )
+    return pairs
 
 
 def _gathered(pair: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from kvgrove.errors import UnsupportedModelError
+from kvgrove.errors import InvalidArgumentError
 
 _INNER_MODULES = {
     "torch.DistributedDataParallel": "module",
@@ -28,11 +28,11 @@ _INNER_MODULES = {
 _INNER_NAMES = re.compile(r"\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _OUTER_NAMES = re.compile(r"^(module\.)*(base_model\.model\.)?")
 
-_TRAINING_ATTRIBUTES = (
-    *("__composable_api_state_key", "_is_fsdp_managed_module", "_fsdp_use_orig_params"),
-    *("_original_forward", "_orig_mod", "_compiled_call_impl", "_require_grads_hook"),
+_TRAINING_ATTRIBUTE = re.compile(
+    r"__composable_api_state_key.*|_is_fsdp_managed_module|_fsdp_use_orig_params"
+    r"|_original_forward|_orig_mod|_compiled_call_impl|_require_grads_hooks?"
 )
-"""How the names begin that FSDP, accelerate, `torch.compile` and transformers leave on a module."""
+"""What FSDP, accelerate, `torch.compile` and transformers leave on a module."""
 
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks"),
@@ -65,9 +65,19 @@ def gather(tensor: Any) -> torch.Tensor:
     return whole
 
 
-def shallow_copy(part: torch.nn.Module, cls: type | None = None) -> Any:
+def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensors of a `state_dict`, whose own code rewrites the weights of bitsandbytes."""
+    return {
+        f"{path}.{name}".removeprefix("."): tensor.detach()
+        for path, part in module.named_modules(remove_duplicate=False)
+        for name, tensor in (vars(part)["_parameters"] | vars(part)["_buffers"]).items()
+        if tensor is not None and name not in vars(part)["_non_persistent_buffers_set"]
+    }
+
+
+def shallow_copy(part: torch.nn.Module) -> Any:
     """Return a module that has the same attributes, in containers of its own."""
-    result: Any = object.__new__(cls or type(part))
+    result: Any = object.__new__(type(part))
     for name, value in vars(part).items():
         if isinstance(value, dict | list | set):
             value = value.copy()
@@ -100,7 +110,7 @@ class Unwrapper:
     def unwrap(self, module: torch.nn.Module) -> Any:
         for part in module.modules():
             if is_a(part, "torch.FullyShardedDataParallel"):
-                raise UnsupportedModelError(
+                raise InvalidArgumentError(
                     "FullyShardedDataParallel has flattened the weights: shard the model with "
                     "fully_shard, or give update_weights its full state_dict()"
                 )
@@ -123,7 +133,7 @@ class Unwrapper:
 
     def _without_training(self, part: torch.nn.Module) -> torch.nn.Module:
         old = vars(part)
-        new = {key: item for key, item in old.items() if not key.startswith(_TRAINING_ATTRIBUTES)}
+        new = {key: item for key, item in old.items() if not _TRAINING_ATTRIBUTE.fullmatch(key)}
         for table in ("_parameters", "_buffers"):
             new[table] = {name: self._whole(tensor) for name, tensor in old[table].items()}
         new["_modules"] = {
