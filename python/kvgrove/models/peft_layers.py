@@ -10,7 +10,7 @@ import torch
 
 from kvgrove.errors import KVGroveError, UnsupportedAdapterError
 from kvgrove.models.quantized_layers import has_quantized_layers
-from kvgrove.models.wrappers import is_a, shallow_copy
+from kvgrove.models.wrappers import is_a, with_attributes
 
 _METHODS = {
     *("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "TRAINABLE_TOKENS"),
@@ -104,7 +104,12 @@ def without_peft(part: Any, work_device: torch.device, device: torch.device | st
 
 
 def _with_own_weights(part: torch.nn.Module, device: torch.device) -> Any:
-    result = shallow_copy(part)
+    """Copy all that a merge writes to: the weights, and lists such as `merged_adapters`."""
+    attributes = {
+        name: value.copy() if isinstance(value, dict | list | set) else value
+        for name, value in vars(part).items()
+    }
+    result = with_attributes(part, attributes)
     for name, weight in part.named_parameters(recurse=False, remove_duplicate=False):
         own = weight.detach().to(device, copy=True)
         vars(result)["_parameters"][name] = torch.nn.Parameter(own, requires_grad=False)

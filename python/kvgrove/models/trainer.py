@@ -55,7 +55,7 @@ def unwrap_model(source: torch.nn.Module, share_weights: bool) -> Unwrapped:
     unwrapper = Unwrapper(_device_of(source), finish)
     module = unwrapper.unwrap(source)
     if finish:  # The adapters' configs no longer describe it.
-        module = unwrapper.views[id(original)] = wrappers.shallow_copy(module)
+        module = unwrapper.views[id(original)] = wrappers.with_attributes(module, vars(module))
         for name in ("peft_config", "_hf_peft_config_loaded"):
             vars(module).pop(name, None)
     return Unwrapped(module, original, unwrapper.views)

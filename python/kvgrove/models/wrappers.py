@@ -70,20 +70,18 @@ def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {
         f"{path}.{name}".removeprefix("."): tensor.detach()
         for path, part in module.named_modules(remove_duplicate=False)
-        for name, tensor in (vars(part)["_parameters"] | vars(part)["_buffers"]).items()
+        for name, tensor in (*vars(part)["_parameters"].items(), *vars(part)["_buffers"].items())
         if tensor is not None and name not in vars(part)["_non_persistent_buffers_set"]
     }
 
 
-def shallow_copy(part: torch.nn.Module) -> Any:
-    """Return a module that has the same attributes, in containers of its own."""
-    result: Any = object.__new__(type(part))
-    for name, value in vars(part).items():
-        if isinstance(value, dict | list | set):
-            value = value.copy()
-        elif isinstance(value, MethodType) and value.__self__ is part:
-            value = MethodType(value.__func__, result)
-        vars(result)[name] = value
+def with_attributes(part: torch.nn.Module, attributes: dict[str, Any]) -> Any:
+    """Return a module like `part` with these attributes, whose methods are bound to it."""
+    # `fully_shard` gives a module a subclass, which cannot be copied.
+    result: Any = object.__new__(next(c for c in type(part).__mro__ if not hasattr(c, "reshard")))
+    for name, value in attributes.items():
+        is_bound = isinstance(value, MethodType) and value.__self__ is part
+        vars(result)[name] = MethodType(value.__func__, result) if is_bound else value
     return result
 
 
@@ -135,7 +133,8 @@ class Unwrapper:
         old = vars(part)
         new = {key: item for key, item in old.items() if not _TRAINING_ATTRIBUTE.fullmatch(key)}
         for table in ("_parameters", "_buffers"):
-            new[table] = {name: self._whole(tensor) for name, tensor in old[table].items()}
+            if self._gathers and any(map(is_sharded, old[table].values())):
+                new[table] = {name: self._whole(tensor) for name, tensor in old[table].items()}
         new["_modules"] = {
             name: None if child is None else self._view(child)
             for name, child in old["_modules"].items()
@@ -147,23 +146,14 @@ class Unwrapper:
             new["forward"] = forward
             if getattr(forward, "__func__", None) is type(part).forward:
                 del new["forward"]
-        tables = ("_parameters", "_buffers", "_modules", *_HOOK_TABLES)
-        for table in tables:
+        for table in ("_modules", *_HOOK_TABLES):
             if _is_same(new[table], old[table]):
                 new[table] = old[table]
-        if _is_same(new, old):
-            return part
-
-        # `fully_shard` has given the module a subclass, which cannot be copied.
-        cls = next(cls for cls in type(part).__mro__ if not hasattr(cls, "reshard"))
-        view: torch.nn.Module = object.__new__(cls)
-        for name, value in new.items():
-            is_bound = isinstance(value, MethodType) and value.__self__ is part
-            vars(view)[name] = MethodType(value.__func__, view) if is_bound else value
+        view: torch.nn.Module = part if _is_same(new, old) else with_attributes(part, new)
         return view
 
     def _whole(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        if not (self._gathers and is_sharded(tensor)):
+        if not is_sharded(tensor):
             return tensor
         if id(tensor) not in self._gathered:  # Tied weights stay tied.
             whole = gather(tensor).to(self._device)
