@@ -6,9 +6,10 @@ import concurrent.futures.thread  # noqa: F401 (Its hook at exit must run after 
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
 
 import torch
 
@@ -24,6 +25,21 @@ _TICK_S = 0.1
 _open_threads: set["EngineThread"] = set()
 
 
+class _Call(Generic[T]):
+    """A call's outcome. Unlike a `Future`, it has no lock that Ctrl-C could leave held."""
+
+    def __init__(self) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self.results: list[T] = []
+        self.error: BaseException | None = None
+        self.has_ended = False
+        self.wakeup: SimpleQueue[None] = SimpleQueue()
+
+    def end(self, _: object = None) -> None:
+        self.has_ended = True
+        self.wakeup.put(None)
+
+
 class EngineThread:
     """Enters an engine in a new thread, and runs coroutines there for any other thread."""
 
@@ -32,7 +48,6 @@ class EngineThread:
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._is_stopping = asyncio.Event()
-        self._tasks: dict[Future[Any], asyncio.Task[None]] = {}
         self._contexts: set[AsyncExitStack] = set()
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
@@ -56,19 +71,19 @@ class EngineThread:
         """Await `function()` on the loop. Ctrl-C cancels it, and is raised once it has ended."""
         self.require_callable()
         end_openmp_pool()  # The caller's idle threads would take cores from the runner's.
-        future: Future[T] = Future()
+        call: _Call[T] = _Call()
         try:
-            self._schedule(self._begin, function, future)
-            while not self._has_ended(future):
+            self._schedule(self._begin, function, call)
+            while not self._wait(call):
                 on_tick()
         except BaseException:
-            self._schedule(self._cancel, future)
-            while not self._has_ended(future):
+            self._schedule(lambda: call.task.cancel() if call.task else call.end())
+            while not self._wait(call):
                 pass
             raise
-        if not future.done():
-            raise EngineClosedError("the engine is closed")
-        return future.result()
+        if not call.results:
+            raise call.error or EngineClosedError("the engine is closed")
+        return call.results.pop()
 
     @contextmanager
     def entered(self, new_context: Callable[[], AbstractAsyncContextManager[T]]) -> Iterator[T]:
@@ -110,29 +125,28 @@ class EngineThread:
                 "an LLM cannot be called from code that it runs, such as a logits processor"
             )
 
-    def _has_ended(self, future: Future[Any]) -> bool:
-        return bool(wait([future], _TICK_S).done) or self._ended.done()
+    def _wait(self, call: _Call[T]) -> bool:
+        """Wait for up to one tick, and return whether the call has ended, or never will."""
+        if not (call.has_ended or self._loop.is_closed()):
+            with suppress(Empty):
+                call.wakeup.get(timeout=_TICK_S)
+        return call.has_ended or self._loop.is_closed()
 
     def _schedule(self, callback: Callable[..., object], *arguments: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed, which `_ended` shows.
+        with suppress(RuntimeError):  # The loop has closed, which `_wait` notices.
             self._loop.call_soon_threadsafe(callback, *arguments)
 
-    def _begin(self, function: Callable[[], Awaitable[T]], future: Future[T]) -> None:
+    def _begin(self, function: Callable[[], Awaitable[T]], call: _Call[T]) -> None:
         async def answer() -> None:
             try:
-                future.set_result(await self._awaited(function))
+                call.results.append(await self._awaited(function))
             except asyncio.CancelledError:
                 raise
             except BaseException as error:  # A SystemExit would otherwise end the loop.
-                future.set_exception(error)
+                call.error = error
 
-        def end(_: object) -> None:
-            del self._tasks[future]
-            if not future.done():
-                future.set_exception(EngineClosedError("the engine is closed"))
-
-        self._tasks[future] = self._loop.create_task(answer())
-        self._tasks[future].add_done_callback(end)
+        call.task = self._loop.create_task(answer())
+        call.task.add_done_callback(call.end)
 
     async def _awaited(self, function: Callable[[], Awaitable[T]]) -> T:
         try:
@@ -143,12 +157,6 @@ class EngineThread:
                 async with self.engine.paused():
                     pass
             raise
-
-    def _cancel(self, future: Future[Any]) -> None:
-        if future in self._tasks:
-            self._tasks[future].cancel()
-        elif not future.done():  # Ctrl-C came before the call was scheduled.
-            future.set_result(None)
 
     def _run(self) -> None:
         _open_threads.add(self)
