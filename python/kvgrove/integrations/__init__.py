@@ -1,0 +1,1 @@
+"""Connects the engine to other libraries. `import kvgrove` loads none of them."""
