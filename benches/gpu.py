@@ -40,6 +40,7 @@ STAGES = {
     "memcheck": ("compute-sanitizer: memcheck", 70),
     "racecheck": ("compute-sanitizer: racecheck", 70),
     "pool": ("The default pool", 75),
+    "deterministic": ("The cost of deterministic attention", 40),
     "models": ("Parity with transformers: other models", 120),
     "generation": ("Whole requests", 60),
 }

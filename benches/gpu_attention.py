@@ -1,9 +1,12 @@
 """`step.attend`, its write included, against torch's fused attention on contiguous K and V.
 
-Both must give the same answer before they are timed.
+Both must give the same answer before they are timed. Deterministic attention is compared with the
+default instead.
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
@@ -52,10 +55,42 @@ def shared_prompt(timer: Timer, width: int, length: int) -> Iterator[Row]:
     yield against_torch(f"Attention of {width} beams over a prompt of {length:,}", *times_s)
 
 
+def deterministic(timer: Timer, batch: int, length: int, new: int) -> Iterator[Row]:
+    """Each row computes its last `new` positions, with `deterministic_attention` and without."""
+    kv = random_kv(timer, batch, length)
+    q = torch.randn(batch * new, KV_HEADS * GROUP, DIM, dtype=DTYPE, device=timer.device)
+    k, v = kv[:, :, :, -new:].transpose(2, 3).flatten(1, 2).contiguous()
+    with ExitStack() as stack:
+        sides = []
+        for is_deterministic in True, False:
+            cache = new_cache(timer, batch, length, is_deterministic=is_deterministic)
+            seqs = [computed(cache, kv[:, row], length - new) for row in range(batch)]
+            sides.append(partial(stack.enter_context(cache.prepare(seqs)).attend, 0, q, k, v))
+        ours, default = (side() for side in sides)
+        assert (ours - default).norm() <= 0.02 * default.norm(), "it differs from the default"
+        cache = new_cache(timer, 1, length, is_deterministic=True)
+        with computed(cache, kv[:, -1], length - 1) as seq, cache.prepare([seq]) as step:
+            alone = step.attend(0, q[-1:], k[-1:], v[-1:])
+        assert torch.equal(alone, ours[-1:]), "a token alone gets other bits"
+        ours_s, default_s = timer.kernels(*sides)
+    work = f"Deterministic attention, {batch} x {new:,} after {length - new:,}"
+    times = (f"{time_s * 1e3:.3f} ms" for time_s in (ours_s, default_s))
+    yield Row(work, "the default", default_s / ours_s, None, *times)
+
+
 def new_cache(
-    timer: Timer, rows: int, length: int, kv_dtype: torch.dtype | None = None
+    timer: Timer,
+    rows: int,
+    length: int,
+    kv_dtype: torch.dtype | None = None,
+    is_deterministic: bool = False,
 ) -> kg.KVCacheManager:
-    config = kg.CacheConfig(max_tokens=rows * (length + 16), kv_dtype=kv_dtype, reuse=False)
+    config = kg.CacheConfig(
+        max_tokens=rows * (length + 16),
+        kv_dtype=kv_dtype,
+        reuse=False,
+        deterministic_attention=is_deterministic,
+    )
     layers = [kg.Attention(KV_HEADS, DIM)]
     return kg.KVCacheManager(layers, config, device=timer.device, dtype=DTYPE)
 

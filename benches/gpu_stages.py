@@ -81,6 +81,12 @@ def attention(timer: Timer) -> Iterator[Part]:
     yield partial(gpu_attention.shared_prompt, timer, *_size(timer, (64, 4096), (8, 32)))
 
 
+def deterministic(timer: Timer) -> Iterator[Part]:
+    real = (1, 4096, 4096), (1, 8192, 64), (64, 1024, 1), (1, 1024, 1), (1, 32_768, 1)
+    for sizes in _size(timer, real, [(1, 9, 9), (2, 20, 1)]):
+        yield partial(gpu_attention.deterministic, timer, *sizes)
+
+
 def transfers(timer: Timer) -> Iterator[Part]:
     yield partial(gpu_copies.host_transfers, timer, _size(timer, 512, 2))
     yield partial(gpu_copies.block_copies, timer, _size(timer, 512, 2))
@@ -103,7 +109,7 @@ STAGES: dict[str, Callable[[Timer], Iterator[Part]]] = {
     stage.__name__.replace("_", "-"): stage
     for stage in (
         *(machine, self_checks, parity, decode, attention),
-        *(transfers, beams, pool, models, generation),
+        *(transfers, beams, pool, deterministic, models, generation),
     )
 }
 

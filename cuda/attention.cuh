@@ -8,9 +8,11 @@
 // No kernel loads K or V from outside its task's range, so what unused slots hold does not matter.
 //
 // Under a window, a task numbers positions as if those that none of its tokens sees had been cut
-// out: first come the sink tokens, and then at once the window of its first token.
+// out: first come the sink tokens, and then at once the window of its first token. Deterministic
+// attention keeps the true positions instead, as tiles.cuh explains.
 //
-// The host defines KEY_DIM, VALUE_DIM, TOKENS_PER_BLOCK, IS_WINDOWED, IS_LATENT, IS_FP8, and:
+// The host defines KEY_DIM, VALUE_DIM, TOKENS_PER_BLOCK, IS_WINDOWED, IS_LATENT, IS_FP8,
+// IS_DETERMINISTIC, and:
 //   ELEMENT                 the type of queries and results, and of a pool that is not FP8
 //   GROUP                   the number of query heads per KV head
 //   KEY_WIDTH, VALUE_WIDTH  the elements of one load; every row starts at a multiple of them
@@ -46,7 +48,7 @@ struct Task {
   int window;   // Sink tokens aside, a token sees no more positions than this.
   int skipped;  // How many positions were cut out after the sink tokens.
 
-  int is_listed;  // For one token of a tree: whether [begin, end) are indices into listed_places.
+  int num_listed;  // For one token of a tree: how many listed_places it has, from index `begin` on.
 };
 
 struct AttentionArguments {
@@ -133,14 +135,20 @@ __device__ inline int find_beam_start(const AttentionArguments& args, const Task
   return args.beam_starts ? args.beam_starts[task.row] : NEVER;
 }
 
-// The place of a decode task's position `index`, through its list, its window and its beam.
-__device__ inline Place find_decode_place(const AttentionArguments& args, const Task& task,
-                                          int beam_start, int index, int kv_head) {
-  const int position = task.is_listed ? args.listed_places[index] : row_position(args, task, index);
-  int row = task.row;
+// The place of a row's position, which from `beam_start` on lies in the blocks of an ancestor.
+__device__ inline Place find_beam_place(const AttentionArguments& args, int row, int beam_start,
+                                        int position, int kv_head) {
   if (position >= beam_start)
     row = args.beam_table[row * args.beam_table_stride + (position - beam_start)];
   return find_place(args, row, position, kv_head);
+}
+
+// The place of a decode task's position `index`, through its list, its window and its beam.
+__device__ inline Place find_decode_place(const AttentionArguments& args, const Task& task,
+                                          int beam_start, int index, int kv_head) {
+  const int position =
+      task.num_listed ? args.listed_places[index] : row_position(args, task, index);
+  return find_beam_place(args, task.row, beam_start, position, kv_head);
 }
 
 __device__ inline long long find_query(const AttentionArguments& args, int token, int head) {

@@ -214,12 +214,13 @@ extern "C" __global__ void __launch_bounds__(TILED_THREADS)
     shared.values.start_filling([&](int row) { return args.pool + places[row].value + first_dim; });
   };
 
-  if (work.task.begin < end) {
+  const int first = work.first_tile<POSITIONS>(args);
+  if (first < end) {
     shared.queries.start_filling([&](int row) {
       const int query = min(row, work.num_queries - 1);
       return args.queries + find_query(args, work.token(query), work.head(query));
     });
-    find_places(shared.places[0], work.task.begin);
+    find_places(shared.places[0], first);
     __syncthreads();  // The places are written.
     start_keys(shared.places[0]);
   }
@@ -227,17 +228,18 @@ extern "C" __global__ void __launch_bounds__(TILED_THREADS)
   // A warp with no query only helps to copy.
   const bool busy = warps_first_query() < work.num_queries;
   Queries own;
-  for (int begin = work.task.begin, odd = 0; begin < end; begin += POSITIONS, odd ^= 1) {
+  for (int begin = first, next, odd = 0; begin < end; begin = next, odd ^= 1) {
+    next = work.tile_from<POSITIONS>(args, begin + POSITIONS);
     finish_copies();
     __syncthreads();  // K has arrived, and nobody still reads V.
     start_values(shared.places[odd]);
-    find_places(shared.places[odd ^ 1], begin + POSITIONS);
+    find_places(shared.places[odd ^ 1], next);
     clear_scores(own);  // In every warp, or the old ones would keep their registers.
     if (busy) add_dots(own, shared);
 
     finish_copies();
     __syncthreads();  // V has arrived, the next places are written, and nobody still reads K.
-    if (begin + POSITIONS < end) start_keys(shared.places[odd ^ 1]);
+    if (next < end) start_keys(shared.places[odd ^ 1]);
     if (busy) {
       weigh(own, args, work, begin);
       add_values(own, shared);

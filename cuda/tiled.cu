@@ -52,6 +52,11 @@ __device__ void stage(Tile& tile, const typename Pack::Type* base, const long lo
   }
 }
 
+// sum + a . b, fused even where the compiler is told to fuse nothing by itself.
+__device__ inline float add_dot(float sum, float4 a, float4 b) {
+  return __fmaf_rn(a.w, b.w, __fmaf_rn(a.z, b.z, __fmaf_rn(a.y, b.y, __fmaf_rn(a.x, b.x, sum))));
+}
+
 // dots += queries keys^T
 __device__ inline void add_dots(Cell& dots, const Tile& queries, const Tile& keys, int num_dims) {
 #pragma unroll 1  // Any more would spill registers.
@@ -63,8 +68,7 @@ __device__ inline void add_dots(Cell& dots, const Tile& queries, const Tile& key
     for (int i = 0; i < CELL; ++i) {
       const float4 q = load4(queries, own_query(i), dim);
 #pragma unroll
-      for (int j = 0; j < CELL; ++j)
-        dots[i][j] = dots[i][j] + q.x * k[j].x + q.y * k[j].y + q.z * k[j].z + q.w * k[j].w;
+      for (int j = 0; j < CELL; ++j) dots[i][j] = add_dot(dots[i][j], q, k[j]);
     }
   }
 }
@@ -80,10 +84,10 @@ __device__ inline void add_values(Cell& sums, const Tile& weights, const Tile& v
 #pragma unroll
     for (int i = 0; i < CELL; ++i) {
       const float4 w = load4(weights, own_query(i), position);
-      sums[i][0] = sums[i][0] + w.x * v[0].x + w.y * v[1].x + w.z * v[2].x + w.w * v[3].x;
-      sums[i][1] = sums[i][1] + w.x * v[0].y + w.y * v[1].y + w.z * v[2].y + w.w * v[3].y;
-      sums[i][2] = sums[i][2] + w.x * v[0].z + w.y * v[1].z + w.z * v[2].z + w.w * v[3].z;
-      sums[i][3] = sums[i][3] + w.x * v[0].w + w.y * v[1].w + w.z * v[2].w + w.w * v[3].w;
+      sums[i][0] = add_dot(sums[i][0], w, {v[0].x, v[1].x, v[2].x, v[3].x});
+      sums[i][1] = add_dot(sums[i][1], w, {v[0].y, v[1].y, v[2].y, v[3].y});
+      sums[i][2] = add_dot(sums[i][2], w, {v[0].z, v[1].z, v[2].z, v[3].z});
+      sums[i][3] = add_dot(sums[i][3], w, {v[0].w, v[1].w, v[2].w, v[3].w});
     }
   }
 }
@@ -138,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(TILED_THREADS, RESIDENT_BLOCKS)
 
   Results results;
   const int end = work.end();
-  for (int begin = work.task.begin; begin < end; begin += TILE) {
+  for (int begin = work.first_tile<TILE>(args); begin < end;
+       begin = work.tile_from<TILE>(args, begin + TILE)) {
     // The previous offsets were last read before the barrier that ended the staging of V.
     const int num_positions = min(TILE, end - begin);
     if (thread < num_positions) {

@@ -2,6 +2,11 @@
 //
 // A *query* here is one token's one head, and a KV head's queries are numbered token by token. The
 // host defines TILE, and gives a task at most so many tokens.
+//
+// With IS_DETERMINISTIC, a task has all that its tokens see, and does not renumber the positions.
+// Tiles begin at multiples of their size, so a position always meets the same neighbours in the
+// same lane. A tile of which a query sees nothing multiplies its sums by 1 and adds 0, so it does
+// not matter which further tiles the task visits for other queries.
 
 #pragma once
 
@@ -46,14 +51,40 @@ struct Assignment {
   // Where the positions end that any of the queries sees.
   __device__ int end() const { return min(task.end, horizon(num_queries - 1)); }
 
+  // Where the window of the task's first token begins, if positions are not renumbered.
+  __device__ int window_begin(const AttentionArguments& args) const {
+    return args.sink_tokens + task.skipped;
+  }
+
+  // The first tile of SIZE positions that is worth a visit, from the one at `begin` on.
+  template <int SIZE>
+  __device__ int tile_from(const AttentionArguments& args, int begin) const {
+    if (!IS_DETERMINISTIC || !IS_WINDOWED || begin < args.sink_tokens) return begin;
+    return max(begin, window_begin(args) / SIZE * SIZE);
+  }
+
+  template <int SIZE>
+  __device__ int first_tile(const AttentionArguments& args) const {
+    return IS_DETERMINISTIC ? tile_from<SIZE>(args, 0) : task.begin;
+  }
+
   // What a query sees of the tile that starts at `begin`.
   __device__ Sight sight(const AttentionArguments& args, int query, int begin) const {
     const int own_end = horizon(query) - begin;
-    return {args.sink_tokens - begin, own_end - task.window, min(own_end, end() - begin)};
+    int own_begin = own_end - task.window;
+    if (IS_DETERMINISTIC) own_begin = max(own_begin, window_begin(args) - begin);
+    return {args.sink_tokens - begin, own_begin, min(own_end, end() - begin)};
   }
 
   __device__ Place place(const AttentionArguments& args, int position) const {
-    return find_place(args, task.row, row_position(args, task, position), kv_head);
+    if (!IS_DETERMINISTIC)
+      return find_place(args, task.row, row_position(args, task, position), kv_head);
+    // The slots before the window may hold NaN, which a weight of 0 would not hide.
+    if (IS_WINDOWED && position >= args.sink_tokens) position = max(position, window_begin(args));
+    // A draft's last positions are its ancestors and itself.
+    const int depth = position - (task.end - task.num_listed);
+    if (depth >= 0) position = args.listed_places[task.begin + depth];
+    return find_beam_place(args, task.row, find_beam_start(args, task), position, kv_head);
   }
 
   __device__ Result result(const AttentionArguments& args, int query, Softmax softmax) const {

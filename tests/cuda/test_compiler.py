@@ -47,6 +47,17 @@ COMMON = {
     "fp8-128x4-window": (preferred(BF16, 128, 128, 16, 4, is_windowed=True, is_fp8=True), 80),
     "bf16-latent-576x128": (preferred(BF16, 576, 512, 16, 128, is_latent=True), 80, 100),
     "fp8-latent-576x16": (preferred(BF16, 576, 512, 16, 16, is_latent=True, is_fp8=True), 90),
+    "deterministic-128x4": (preferred(BF16, 128, 128, 16, 4, is_deterministic=True),),
+    "deterministic-window": (
+        preferred(BF16, 128, 128, 16, 4, is_windowed=True, is_deterministic=True),
+        90,
+    ),
+    "deterministic-fp8-latent": (
+        preferred(BF16, 576, 512, 16, 16, is_latent=True, is_fp8=True, is_deterministic=True),
+    ),
+    "deterministic-plain": (
+        Shape(torch.float32, 128, 128, 16, 4, is_windowed=True, is_deterministic=True).program(),
+    ),
     "plain-fp32-64x1": (Shape(torch.float32, 64, 64, 16, 1).program(), 80, 100),
     "plain-bf16-128x4": (Shape(BF16, 128, 128, 16, 4).program(), 75, 90),
 }
@@ -56,7 +67,7 @@ COMMON = {
 @functools.cache
 def compiled(name, architecture):
     options = [*compiler.options_for(f"sm_{architecture}"), "--ptxas-options=-v", "--no-cache"]
-    return compiler.run_nvrtc(COMMON[name][0].text, options)
+    return compiler.run_nvrtc(COMMON[name][0].text, [*options, *COMMON[name][0].options])
 
 
 @pytest.mark.parametrize(
@@ -159,13 +170,14 @@ class TestCache:
         compiler.build(self.TEXT, "sm_90")
         compiler.build(self.TEXT, "sm_80")
         compiler.build(self.TEXT + "\n", "sm_90")
+        compiler.build(self.TEXT, "sm_90", ["--fmad=false"])
         sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
         (sources / "attention.cuh").write_text("")
         monkeypatch.setattr(compiler, "SOURCES", sources)
         compiler.build(self.TEXT, "sm_90")
         monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", lambda: (0, 99, 0))
         compiler.build(self.TEXT, "sm_90")
-        assert nvrtc.call_count == 5
+        assert nvrtc.call_count == 6
 
     @pytest.mark.parametrize(
         "damage",

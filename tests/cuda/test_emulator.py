@@ -37,6 +37,7 @@ def test_the_kernel_suites_pass(pytestconfig, tmp_path):
         tmp_path,
         "tests/kernels/test_attention.py",
         "tests/kernels/test_copies.py",
+        "tests/kernels/test_deterministic.py",
         "tests/kernels/test_mover.py",
         "tests/cuda/test_backend.py",
         "tests/cuda/test_fused_layers.py",

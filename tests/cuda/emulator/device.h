@@ -70,10 +70,15 @@ inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
   return result;
 }
 
+#define __fmaf_rn(a, b, c) ((a) * (b) + (c))  // It rounds twice, as all else here does.
+
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 template <typename T>
 T min(T a, T b) { return a < b ? a : b; }
+
+template <typename T>
+T max(T a, T b) { return a < b ? b : a; }
 
 // A fiber runs undisturbed until its next shuffle or barrier.
 template <typename T>

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from kvgrove import Engine, SchedulerConfig
 from kvgrove.errors import DeviceError, EngineClosedError, ModelError
-from kvgrove.kernels.cuda import backend, driver
+from kvgrove.kernels.cuda import backend, compiler, driver
 from kvgrove.kernels.cuda.backend import CudaKernels, CudaMover
 from kvgrove.kernels.cuda.driver import Gpu
 from kvgrove.kernels.cuda.programs import PAGES, WRITE_SLOTS, WriteArguments
@@ -360,6 +361,44 @@ def test_the_plain_kernel_takes_over_from_wrong_tensor_cores(plant, fault):
     with pytest.warns(RuntimeWarning, match=f"without tensor cores.*{reason}"):
         check(kernels, CPU, scene, dtype=torch.bfloat16)
     check(kernels, CPU, scene, dtype=torch.bfloat16)  # It warns once.
+
+
+def deterministic(kernels):
+    return lambda pages, dtype: kernels([replace(p, is_deterministic=True) for p in pages], dtype)
+
+
+ORDER_FAULTS = {
+    "unaligned tiles": ("tiles.cuh", "window_begin(args) / SIZE * SIZE", "window_begin(args)"),
+    "scale by row": ("mma.cu", "sums[i] *= shrink", "sums[i] *= shrink + threadIdx.x * 2e-5f"),
+}
+
+
+@pytest.mark.parametrize("fault", with_long_ones(ORDER_FAULTS, "unaligned tiles"))
+def test_the_self_check_refuses_a_kernel_whose_bits_depend_on_the_step(plant, fault):
+    """These kernels are right up to rounding. No other takes over, since its bits would differ."""
+    kernels = deterministic(plant(*ORDER_FAULTS[fault]))
+    with pytest.raises(DeviceError, match="different bits"):
+        check(kernels, CPU, Scene().sequence(1), Shape(window=9), torch.bfloat16)
+
+
+@long_run
+def test_deterministic_attention_does_without_tensor_cores_before_sm_80(new_gpu):
+    device = new_gpu()
+    device.architecture = "sm_75"
+    with mock.patch.object(device, "launch", wraps=device.launch) as launch:
+        check(deterministic(CudaKernels), CPU, Scene().sequence(9, 4), dtype=torch.float16)
+    assert set(launch.call_args.args[0]) == {"attend_tiled"}
+
+
+def test_the_arithmetic_names_what_decides_the_bits(emulated_gpu, monkeypatch):
+    kernels = CudaKernels([Scene().sequence(1).layer(Shape(), torch.float32, CPU).pages])
+    names = {kernels.arithmetic}
+    kernels.multiprocessors = 1
+    assert kernels.arithmetic in names
+    monkeypatch.setattr(emulated_gpu, "architecture", "sm_100")
+    names.add(kernels.arithmetic)
+    monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", lambda: (0, 99, 0))
+    assert len(names | {kernels.arithmetic}) == 3
 
 
 def test_a_fault_in_both_programs_raises_and_does_not_warn(plant):

@@ -29,11 +29,14 @@ from kvgrove.kernels.cuda.programs import (
 from kvgrove.kernels.cuda.self_check import (
     Backend,
     check_attention,
+    check_determinism,
     check_fused_layer,
     check_mover,
     check_quantizer,
     check_slots,
 )
+
+_FIRST_MMA_ARCHITECTURE = 80
 
 
 class CudaKernels(Launcher):
@@ -159,6 +162,9 @@ def _checked_attention(gpu: Gpu, shape: Shape) -> tuple[Library, Tiling]:
         kernel.shared_bytes > gpu.max_shared_bytes for kernel in shape.program(tiling).kernels
     ):
         return _checked_tiling(gpu, shape, PLAIN)
+    if shape.is_deterministic:  # A fallback would change the bits that `arithmetic` stands for.
+        has_instructions = int(gpu.architecture.removeprefix("sm_")) >= _FIRST_MMA_ARCHITECTURE
+        return _checked_tiling(gpu, shape, tiling if has_instructions else PLAIN)
     try:
         return _checked_tiling(gpu, shape, tiling)
     except DeviceError as error:
@@ -172,4 +178,6 @@ def _checked_attention(gpu: Gpu, shape: Shape) -> tuple[Library, Tiling]:
 def _checked_tiling(gpu: Gpu, shape: Shape, tiling: Tiling) -> tuple[Library, Tiling]:
     with _checking(gpu, tiling) as backend:
         check_attention(backend, gpu.device, shape, tiling)
+        if shape.is_deterministic:
+            check_determinism(backend, gpu.device, shape, tiling)
     return _load(gpu, shape.program(tiling)), tiling

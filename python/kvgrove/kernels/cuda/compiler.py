@@ -37,16 +37,20 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def build(text: str, architecture: str) -> bytes:
+def build(text: str, architecture: str, more_options: Sequence[str] = ()) -> bytes:
     """Return the machine code of a program for an architecture such as "sm_90"."""
-    options = options_for(architecture)
-    identity = (text, _read_sources(), options, call(nvrtc.nvrtcVersion))
+    options = [*options_for(architecture), *more_options]
+    identity = (text, _read_sources(), options, version())
     path = _cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}.cubin"
     cubin = _read_cached(path)
     if cubin is None:
         cubin, _ = run_nvrtc(text, options)
         _write_cached(path, cubin)
     return cubin
+
+
+def version() -> str:
+    return "{}.{}".format(*call(nvrtc.nvrtcVersion))
 
 
 def options_for(architecture: str) -> list[str]:

@@ -83,7 +83,7 @@ class Gpu:
 
     def load(self, program: Program) -> Library:
         """Compile a program, or find it on disk, and load it for the life of the process."""
-        cubin = build(program.text, self.architecture)
+        cubin = build(program.text, self.architecture, program.options)
         with self.as_current():
             library = call(driver.cuLibraryLoadData, cubin, [], [], 0, [], [], 0)
             return {kernel.name: self._find(library, kernel) for kernel in program.kernels}

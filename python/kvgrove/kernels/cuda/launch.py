@@ -29,6 +29,7 @@ from kvgrove.kernels.backend import (
     check_rows,
     measure_planes,
 )
+from kvgrove.kernels.cuda import compiler, deterministic
 from kvgrove.kernels.cuda.driver import Gpu, Library, StreamSerializer, Upload, serializer_for
 from kvgrove.kernels.cuda.programs import (
     COPY_SLOTS,
@@ -124,6 +125,7 @@ class Launcher:
             else (self.pages_library, WRITE_SLOTS)
         )
         self._window = Window.of(pages[0])
+        self._is_deterministic = pages[0].is_deterministic
         self._fewest_heads = min(layer.num_heads for layer in pages)
         # A fixed plan is made before any queries are known, so it assumes a common group.
         is_latent = all(layer.is_latent for layer in pages)
@@ -131,6 +133,14 @@ class Launcher:
         self._fixed_grouping = HeadGrouping(group, is_latent)
         self._serializer = serializer_for(gpu, [p.data for p in pages])
         self.launch = self._serializer.launch
+
+    @property
+    def arithmetic(self) -> str:
+        # The shared memory decides which shapes get tensor cores.
+        return (
+            f"CUDA order {deterministic.ORDER_VERSION}, {self.gpu.architecture}, "
+            f"{self.gpu.max_shared_bytes} shared bytes, NVRTC {compiler.version()}"
+        )
 
     def plan(self, rows: Rows) -> "CudaStepKernels":
         plan = functools.cache(functools.partial(self._new_plan, rows))
@@ -140,8 +150,11 @@ class Launcher:
         needed = StepKind.of(replace(rows, shared_prefixes=rows.shared_prefixes[:0]))
         if kind < needed:
             raise InvalidArgumentError(f"a {kind.name} graph cannot run a {needed.name} step")
-        grouping = self._fixed_grouping
-        work = fixed_schedule(rows, kind, grouping.group, self._per_head(grouping), self._window)
+        if self._is_deterministic:
+            work = deterministic.fixed_schedule(rows, kind, self._window)
+        else:
+            group, per_head = self._fixed_grouping.group, self._per_head(self._fixed_grouping)
+            work = fixed_schedule(rows, kind, group, per_head, self._window)
         tables = _attention_tables(rows, work)
         if kind is not StepKind.DECODE:
             beams = rows.indirection or Indirection(np.zeros((1, 1), np.int32), rows.seq_lens)
@@ -151,7 +164,7 @@ class Launcher:
 
     def plan_fixed(self, rows: Rows, tables: Mapping[str, torch.Tensor]) -> "CudaStepKernels":
         upload, per_head = self.gpu.adopt(tables), self._per_head(self._fixed_grouping)
-        parts = fixed_parts(len(tables["slots"]), "tiled_tasks" in tables, per_head)
+        parts = fixed_parts(len(tables.get("merged_tokens", ())), "tiled_tasks" in tables, per_head)
         plan = self._plan_of(upload, {name: table.shape for name, table in tables.items()}, parts)
         return CudaStepKernels(self, upload, lambda _: plan)
 
@@ -171,7 +184,10 @@ class Launcher:
         self.launch(self.pages_library, grids, arguments, upload)
 
     def _new_plan(self, rows: Rows, grouping: HeadGrouping) -> Plan:
-        work = schedule(rows, grouping.group, self._per_head(grouping), self._window)
+        if self._is_deterministic:
+            work = deterministic.schedule(rows, self._window)
+        else:
+            work = schedule(rows, grouping.group, self._per_head(grouping), self._window)
         tables = _attention_tables(rows, work)
         shapes = {name: table.shape for name, table in tables.items()}
         return self._plan_of(self.gpu.upload(**tables), shapes, int(work.part_starts[-1]))

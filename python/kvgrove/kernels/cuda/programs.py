@@ -124,7 +124,7 @@ class Task(Structure):
         ("part", c_int),
         ("window", c_int),
         ("skipped", c_int),
-        ("is_listed", c_int),
+        ("num_listed", c_int),
     )
 
 
@@ -228,6 +228,8 @@ class Program:
 
     text: str
     kernels: tuple[Kernel, ...]
+    options: tuple[str, ...] = ()
+    """What the compiler is told besides the usual."""
 
 
 def _text(*files: str, **constants: object) -> str:
@@ -310,6 +312,7 @@ class Shape:
     is_windowed: bool = False
     is_latent: bool = False
     is_fp8: bool = False
+    is_deterministic: bool = False
     block_alignment: int = _MAX_LOAD_BYTES
     """Every block starts at a multiple of so many elements."""
 
@@ -324,6 +327,7 @@ class Shape:
             is_windowed=pages.window is not None,
             is_latent=pages.is_latent,
             is_fp8=pages.data.dtype == FP8,
+            is_deterministic=pages.is_deterministic,
             block_alignment=math.gcd(pages.data.stride(0), _MAX_LOAD_BYTES // pages.data.itemsize),
         )
 
@@ -382,14 +386,14 @@ class Shape:
 
     def program(self, tiling: Tiling = PLAIN) -> Program:
         (key_width, value_width), decoding = self.load_widths, self.decoding(tiling)
+        files = [tiling.file] if self.is_deterministic else [decoding.file, tiling.file, "merge.cu"]
         text = _text(
-            decoding.file,
-            tiling.file,
-            "merge.cu",
+            *files,
             ELEMENT=_ELEMENTS[self.dtype],
             IS_WINDOWED=int(self.is_windowed),
             IS_LATENT=int(self.is_latent),
             IS_FP8=int(self.is_fp8),
+            IS_DETERMINISTIC=int(self.is_deterministic),
             KEY_DIM=self.key_dim,
             VALUE_DIM=self.value_dim,
             KEY_WIDTH=key_width,
@@ -404,4 +408,7 @@ class Shape:
             MERGE_THREADS=MERGE_PARTS.threads,
             **dict(tiling.constants),
         )
+        if self.is_deterministic:
+            # The compiler might fuse a product with a sum in only some copies of unrolled code.
+            return Program(text, (tiling.kernel,), ("--fmad=false",))
         return Program(text, (decoding.kernel, tiling.kernel, MERGE_PARTS))

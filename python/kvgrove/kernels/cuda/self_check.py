@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kvgrove.errors import DeviceError
 from kvgrove.kernels.backend import FP8, Indirection, Mover, Pages, RmsNorm, Rows, Trees
 from kvgrove.kernels.cuda.launch import PIECE_BYTES, Launcher
-from kvgrove.kernels.cuda.programs import GATE_ELEMENTS, PLAIN, SILU_AND_MUL, Shape, Tiling
+from kvgrove.kernels.cuda.programs import GATE_ELEMENTS, PLAIN, SILU_AND_MUL, TILE, Shape, Tiling
 from kvgrove.kernels.cuda.tasks import MIN_SHARED_QUERIES, MIN_SPLIT_POSITIONS
 
 Backend = Callable[[Sequence[Pages], torch.dtype], Launcher]
@@ -192,6 +192,40 @@ def check_attention(backend: Backend, device: torch.device, shape: Shape, tiling
     _require_close(actual, expected, _TOLERANCES[shape.dtype], what, device)
 
 
+def check_determinism(backend: Backend, device: torch.device, shape: Shape, tiling: Tiling) -> None:
+    """Check that tokens get the bits of a prefill in a later chunk, a decode, a beam and a tree."""
+    # The prefill reaches every warp, and its last tokens lie on both sides of a tile's border.
+    size, length, count = shape.tokens_per_block, 2 * TILE + 2, -(-tiling.queries // shape.group)
+    count, span = max(5, count), (length // size + 1) * size
+    text, tree = (np.arange(length + 1) + first for first in (size, size + span))
+    # The beam's own blocks hold NaN, and it finds its history in those of the first row.
+    tables = [text[:length], text[:length], text[: length - 2], text[:length] + 2 * span, tree]
+    counts = [count, count - 1, 1, 1, 1 + len(_PATHS)]
+    rows = _with_tree(_rows([table.tolist() for table in tables], counts, size))
+    beam_starts = rows.seq_lens.copy()
+    beam_starts[3] = 0
+    beams = Indirection(np.zeros((len(tables), length), np.int32), beam_starts)
+    rows = dataclasses.replace(rows, indirection=beams)
+    # Each token of the step repeats one of the prefill. Only the second draft has other K and V.
+    repeats = np.r_[:count, 1:count, -3, -1, -3, -2, -2, -1]
+    is_repeat = np.arange(len(repeats)) != len(repeats) - 2
+
+    generator = torch.Generator().manual_seed(0)
+    pages = _filled(_nan_pages(shape, 1 + 3 * span // size), np.r_[text, tree], generator)
+    for view in _stored_views(pages):
+        view[np.divmod(np.delete(tree, -2), size)] = view[np.divmod(text[:length], size)]
+    if shape.is_windowed:  # Each row's first window then begins at another place in a tile.
+        pages = dataclasses.replace(pages, window=TILE // 3, sink_tokens=1)
+    q = _normal(generator, shape.dtype, count, pages.num_heads * shape.group, shape.key_dim)
+    step = backend([_on_device(pages, shape, device)], shape.dtype).plan(rows)
+    actual = step.attend(0, q[repeats].to(device), shape.key_dim**-0.5, None).cpu()
+    if not torch.equal(actual[is_repeat], actual[:count][repeats[is_repeat]]):
+        raise DeviceError(
+            f"the CUDA kernels failed their self-check on {device}: attention for {shape} "
+            "gives a token different bits in different rows"
+        )
+
+
 def _require_close(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str, device: torch.device
 ) -> None:
@@ -216,6 +250,7 @@ def _nan_pages(shape: Shape, num_blocks: int) -> Pages:
         window=1 << 20 if shape.is_windowed else None,  # Too wide to hide anything.
         is_latent=shape.is_latent,
         scales=_SCALES if shape.is_fp8 else (1.0, 1.0),
+        is_deterministic=shape.is_deterministic,
     )
 
 

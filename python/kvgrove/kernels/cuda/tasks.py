@@ -29,7 +29,7 @@ MIN_SHARED_QUERIES = TILE // 2
 
 MIN_SPLIT_POSITIONS = 2 * TILE
 _MAX_SPLITS = 128  # One thread merges them in turn.
-_NO_WINDOW = 1 << 30  # Past any position, yet safe to subtract from one in 32 bits.
+NO_WINDOW = 1 << 30  # Past any position, yet safe to subtract from one in 32 bits.
 
 # How many pairs of a token and a KV head keep one multiprocessor busy.
 _DECODE_LOAD = 8
@@ -37,8 +37,8 @@ _TILED_LOAD = 32
 _MAX_TILED_TASKS = 4  # Spans of few tokens are split no further, for each multiprocessor.
 
 _TASK = np.dtype(Task)
-_NO_TASKS = np.empty(0, _TASK)
-_NO_PLACES = np.empty(0, np.int32)
+NO_TASKS = np.empty(0, _TASK)
+NO_PLACES = np.empty(0, np.int32)
 _Tasks = NDArray[np.void]
 _Integers = NDArray[np.integer[Any]]
 
@@ -77,13 +77,13 @@ class Branches(NamedTuple):
 class Window(NamedTuple):
     """What the queries of a layer see, in numbers that the kernels can hold. By default, all."""
 
-    size: int = _NO_WINDOW
+    size: int = NO_WINDOW
     sink_tokens: int = 0
     is_chunked: bool = False
 
     @classmethod
     def of(cls, pages: Pages) -> "Window":
-        if pages.window is None or pages.window + pages.sink_tokens >= _NO_WINDOW:
+        if pages.window is None or pages.window + pages.sink_tokens >= NO_WINDOW:
             return cls()
         return cls(pages.window, pages.sink_tokens, pages.is_chunked)
 
@@ -121,7 +121,7 @@ def schedule(rows: Rows, group: int, multiprocessors_per_head: float, window: Wi
         tiled = np.concatenate([tiled, _trunk_spans(trunks)])
     if len(tiled):
         is_prefill = has_several[tiled["row"]]
-        span, index = _expand(tiled["num_tokens"])
+        span, index = expand(tiled["num_tokens"])
         tokens = tiled["first_token"][span] + index
         covered[tokens] = tiled["end"][span]
         # The rows of a shared prefix are merged in any case, so a part costs them less.
@@ -137,7 +137,7 @@ def schedule(rows: Rows, group: int, multiprocessors_per_head: float, window: Wi
 
     (row,) = (counts == 1).nonzero()
     tokens, ends = starts[row], rows.seq_lens[row]
-    decode = _tasks(row, first_token=tokens, num_tokens=1, position=ends - 1, end=ends)
+    decode = new_tasks(row, first_token=tokens, num_tokens=1, position=ends - 1, end=ends)
     decode["begin"], decode["part"] = covered[tokens], parts[tokens]
     decode, splits = _split_context(
         _windowed(decode, window), MIN_SPLIT_POSITIONS, _DECODE_LOAD * multiprocessors_per_head
@@ -150,7 +150,7 @@ def schedule(rows: Rows, group: int, multiprocessors_per_head: float, window: Wi
     parts[parts == 1] = 0
     part_starts = np.zeros(len(parts) + 1, np.int32)
     parts.cumsum(out=part_starts[1:])
-    places = _NO_PLACES if branches is None else branches.places
+    places = NO_PLACES if branches is None else branches.places
     return Schedule(decode, tiled, parts.nonzero()[0].astype(np.int32), part_starts, places)
 
 
@@ -214,11 +214,11 @@ def _trunk_spans(trunks: Trunks) -> _Tasks:
     # Within a run, the token rises by one and the tree stays.
     (first,) = (np.diff(token + tree, prepend=-2) != 1).nonzero()
     sizes = np.diff(first, append=len(token))
-    run, index = _expand(_ceil_div(sizes, TILE))
+    run, index = expand(_ceil_div(sizes, TILE))
     first = first[run] + index * TILE
     tree = tree[first]
     end = trunks.length[tree]
-    return _tasks(
+    return new_tasks(
         trunks.row[tree],
         first_token=token[first],
         num_tokens=np.minimum(sizes[run] - index * TILE, TILE),
@@ -230,14 +230,14 @@ def _trunk_spans(trunks: Trunks) -> _Tasks:
 
 def _branch_tasks(branches: Branches, part: _Integers) -> _Tasks:
     ends = np.cumsum(branches.length)
-    return _tasks(
+    return new_tasks(
         branches.row,
         first_token=branches.token,
         num_tokens=1,
         begin=ends - branches.length,
         end=ends,
         part=part,
-        is_listed=1,
+        num_listed=branches.length,
     )
 
 
@@ -246,11 +246,11 @@ def _tiled_spans(rows: Rows, counts: _Integers, group: int, window: Window) -> _
     (prefill,) = (counts > 1).nonzero()
     first_row, num_rows, common = _worth_sharing(rows, group, window).T
     if not len(prefill) and not len(first_row):
-        return _NO_TASKS
+        return NO_TASKS
     stop = rows.seq_lens[prefill]
     start, token = stop - counts[prefill], rows.query_starts[prefill]
     if window.is_chunked:
-        owner, index = _expand((stop - 1) // window.size - start // window.size + 1)
+        owner, index = expand((stop - 1) // window.size - start // window.size + 1)
         chunk = window.start(start)[owner] + index * window.size
         prefill, token = prefill[owner], (token - start)[owner]
         start, stop = np.maximum(start[owner], chunk), np.minimum(stop[owner], chunk + window.size)
@@ -262,11 +262,11 @@ def _tiled_spans(rows: Rows, counts: _Integers, group: int, window: Window) -> _
     # Queries that stand at the end of a shared prefix see all of it.
     positions = np.concatenate([start, common])
 
-    whole, index = _expand(_ceil_div(sizes, TILE))
+    whole, index = expand(_ceil_div(sizes, TILE))
     skipped = index * TILE
     num_tokens = np.minimum(sizes[whole] - skipped, TILE)
     position = positions[whole] + skipped
-    spans = _tasks(
+    spans = new_tasks(
         row[whole],
         first_token=first_tokens[whole] + skipped,
         num_tokens=num_tokens,
@@ -283,7 +283,7 @@ def _worth_sharing(rows: Rows, group: int, window: Window) -> _Integers:
     """Return the shared prefixes that have enough queries, whose windows still cover them."""
     shared = rows.shared_prefixes
     shared = shared[shared[:, 1] * group >= MIN_SHARED_QUERIES]
-    if window.size == _NO_WINDOW or not len(shared):
+    if window.size == NO_WINDOW or not len(shared):
         return shared
     slid_before = np.append(0, np.cumsum(rows.seq_lens > window.size + window.sink_tokens))
     first_row, num_rows, _ = shared.T
@@ -293,7 +293,7 @@ def _worth_sharing(rows: Rows, group: int, window: Window) -> _Integers:
 
 def _windowed(spans: _Tasks, window: Window) -> _Tasks:
     """Cut out what lies between the sink tokens and the window of each span's first token."""
-    if window.size != _NO_WINDOW:
+    if window.size != NO_WINDOW:
         spans["window"] = window.size
         spans["skipped"] = np.maximum(0, window.start(spans["position"]) - window.sink_tokens)
         spans["position"] -= spans["skipped"]
@@ -314,7 +314,7 @@ def _split_context(
     step = _ceil_div(lengths, splits * TILE) * TILE
     splits = _ceil_div(lengths, step)
 
-    span, index = _expand(splits)
+    span, index = expand(splits)
     tasks = spans[span]
     tasks["begin"] += index * step[span]
     tasks["end"] = np.minimum(tasks["end"], tasks["begin"] + step[span])
@@ -322,15 +322,15 @@ def _split_context(
     return tasks, splits
 
 
-def _tasks(row: _Integers, **fields: _Integers | int) -> _Tasks:
+def new_tasks(row: _Integers, **fields: _Integers | int) -> _Tasks:
     tasks = np.zeros(len(row), _TASK)
-    tasks["row"], tasks["window"] = row, _NO_WINDOW
+    tasks["row"], tasks["window"] = row, NO_WINDOW
     for name, values in fields.items():
         tasks[name] = values
     return tasks
 
 
-def _expand(counts: _Integers) -> tuple[_Integers, _Integers]:
+def expand(counts: _Integers) -> tuple[_Integers, _Integers]:
     """Return all pairs `(i, j)` with `j < counts[i]`, as two arrays."""
     owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
