@@ -228,18 +228,18 @@ extern "C" __global__ void __launch_bounds__(TILED_THREADS)
   // A warp with no query only helps to copy.
   const bool busy = warps_first_query() < work.num_queries;
   Queries own;
-  for (int begin = first, next, odd = 0; begin < end; begin = next, odd ^= 1) {
-    next = work.tile_from<POSITIONS>(args, begin + POSITIONS);
+  const auto next = [&](int begin) { return work.tile_from<POSITIONS>(args, begin + POSITIONS); };
+  for (int begin = first, odd = 0; begin < end; begin = next(begin), odd ^= 1) {
     finish_copies();
     __syncthreads();  // K has arrived, and nobody still reads V.
     start_values(shared.places[odd]);
-    find_places(shared.places[odd ^ 1], next);
+    find_places(shared.places[odd ^ 1], next(begin));
     clear_scores(own);  // In every warp, or the old ones would keep their registers.
     if (busy) add_dots(own, shared);
 
     finish_copies();
     __syncthreads();  // V has arrived, the next places are written, and nobody still reads K.
-    if (next < end) start_keys(shared.places[odd ^ 1]);
+    if (begin + POSITIONS < end) start_keys(shared.places[odd ^ 1]);
     if (busy) {
       weigh(own, args, work, begin);
       add_values(own, shared);

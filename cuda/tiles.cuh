@@ -60,7 +60,7 @@ struct Assignment {
   template <int SIZE>
   __device__ int tile_from(const AttentionArguments& args, int begin) const {
     if (!IS_DETERMINISTIC || !IS_WINDOWED || begin < args.sink_tokens) return begin;
-    return max(begin, window_begin(args) / SIZE * SIZE);
+    return begin + max(0, window_begin(args) - begin) / SIZE * SIZE;
   }
 
   template <int SIZE>
@@ -82,7 +82,7 @@ struct Assignment {
     // The slots before the window may hold NaN, which a weight of 0 would not hide.
     if (IS_WINDOWED && position >= args.sink_tokens) position = max(position, window_begin(args));
     // A draft's last positions are its ancestors and itself.
-    const int depth = position - (task.end - task.num_listed);
+    const int depth = position - (end() - task.num_listed);
     if (depth >= 0) position = args.listed_places[task.begin + depth];
     return find_beam_place(args, task.row, find_beam_start(args, task), position, kv_head);
   }

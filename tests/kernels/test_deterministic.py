@@ -38,9 +38,11 @@ CASES = [
     case("window", BF16, Shape(2, 1, window=100, sink_tokens=3)),
     case("window shorter than a path", BF16, Shape(2, 1, window=2, sink_tokens=5)),
     case("chunks", BF16, Shape(2, 1, window=75, is_chunked=True)),
+    # A 16-bit result hides most differences between sums in float32.
+    case("fp32 window", F32, Shape(2, 1, window=70, sink_tokens=2)),
     case("bf16", BF16, Shape(), long_run),
     case("odd widths", F16, Shape(3, 1, 20, 7), long_run),
-    case("fp32 window", F32, Shape(window=70), long_run),
+    case("no sink tokens", F32, Shape(window=70), long_run),
     case("many sink tokens", F32, Shape(window=9, sink_tokens=70), long_run),
     case("short chunks", F32, Shape(window=3, is_chunked=True), long_run),
     case("fp8", F16, Shape(3, 1, 64, 64, window=130, scales=(0.03, 1.7)), long_run),

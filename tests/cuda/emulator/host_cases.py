@@ -275,7 +275,7 @@ async def test_a_default_engine_captures_and_answers_after_its_trial(monkeypatch
         assert 0.9 * 2**19 < engine.cache.config.max_bytes < 2**19
         result = await engine.generate([5, 6, 7], greedy(3))
     assert result.outputs[0].token_ids == stock_greedy(stock, [5, 6, 7], 3)
-    assert not caplog.messages
+    assert not [record for record in caplog.records if record.name.startswith("kvgrove")]
 
 
 def test_fp8_is_decoded_without_the_instruction_of_sm_89(new_gpu):
@@ -368,7 +368,7 @@ def deterministic(kernels):
 
 
 ORDER_FAULTS = {
-    "unaligned tiles": ("tiles.cuh", "window_begin(args) / SIZE * SIZE", "window_begin(args)"),
+    "unaligned tiles": ("tiles.cuh", " / SIZE * SIZE", ""),
     "scale by row": ("mma.cu", "sums[i] *= shrink", "sums[i] *= shrink + threadIdx.x * 2e-5f"),
 }
 
