@@ -38,6 +38,7 @@ from kvgrove.scheduler.kv import KVManager
 from kvgrove.scheduler.kv_loader import KVLoader
 from kvgrove.scheduler.scheduler import Scheduler
 from kvgrove.spec_decode import ModelProposer, Proposer, Speculator
+from kvgrove.storage.memory import GPU_TYPES
 from kvgrove.utils import Signal, join
 
 _log = logging.getLogger("kvgrove")
@@ -71,6 +72,9 @@ class EngineCore:
     ) -> None:
         self._cache = cache
         self._weights = weights
+        self._last_weights = weights.model_id
+        """Those with which the last step was scheduled."""
+
         self._was_idle = True
         self.executor = executor
         self._guard = connector_worker = connector_scheduler = None
@@ -239,7 +243,8 @@ class EngineCore:
                 self._num_memory_releases -= 1
                 if not self._num_memory_releases:
                     self._releasing_memory = None
-                    self._cache.core.tiers.retake_memory()
+                    if not self.is_closing:
+                        self._cache.core.tiers.retake_memory()
 
     def _deliver(self) -> None:
         while events := self.scheduler.events:
@@ -253,6 +258,9 @@ class EngineCore:
         """Fail the requests if the user changed the weights while the engine was idle or paused."""
         try:
             self._weights.check(self._cache, self._was_idle)
+            if self._weights.model_id is not self._last_weights:
+                self.output_processor.note_new_weights(self._last_weights.display_name)
+                self._last_weights = self._weights.model_id
             if self._graphs is not None:
                 self._check_graphs(self._graphs)
             self._was_idle = False
@@ -330,5 +338,5 @@ class EngineCore:
 
 
 def _default_scored_tokens(model: Model, device_type: str) -> int:
-    logits = _CPU_SCORED_LOGITS if device_type == "cpu" else _GPU_SCORED_LOGITS
+    logits = _GPU_SCORED_LOGITS if device_type in GPU_TYPES else _CPU_SCORED_LOGITS
     return max(1, logits // (getattr(model, "vocab_size", None) or _ASSUMED_VOCAB_SIZE))
