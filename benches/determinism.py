@@ -23,7 +23,11 @@ WORKS = {
         512,
         kg.Sampling(max_tokens=32, n=8, ignore_eos=True),
     ),
-    "16 beams, 1,000 + 32 tokens": (1, 1000, kg.BeamSearch(16, max_tokens=32, eos_token_ids=())),
+    "16 beams, 1,000 + 32 tokens": (
+        1,
+        1000,
+        kg.BeamSearch(width=16, max_tokens=32, eos_token_ids=()),
+    ),
 }
 """The number of prompts, their length, and their decoding."""
 
