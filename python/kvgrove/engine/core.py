@@ -21,6 +21,7 @@ from kvgrove.kernels.cpu import end_openmp_pool
 from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.outputs import EngineStats
 from kvgrove.request import Request
 from kvgrove.resources.base import ResourceManager
 from kvgrove.resources.managers import StateResourceManager
@@ -212,6 +213,25 @@ class EngineCore:
     def abort(self, request: Request, error: Exception) -> None:
         self.scheduler.abort(request, error)
         self._deliver()
+
+    def stats(self) -> EngineStats:
+        scheduler, updater = self.scheduler, self.scheduler.updater
+        return EngineStats(
+            steps=updater.num_steps,
+            computed_tokens=updater.num_computed_tokens,
+            preemptions=scheduler.num_preemptions,
+            suspensions=scheduler.num_swaps,
+            draft_tokens=updater.num_draft_tokens,
+            accepted_tokens=updater.num_accepted_tokens,
+            waiting=scheduler.num_waiting,
+            running=len(scheduler.running),
+            recomputed_tokens=scheduler.num_recomputed_tokens,
+            conversations_running=sum(
+                bool(request.is_continuation or request.conversation_id)
+                for request in list(scheduler.running)
+            ),
+            conversations_held=len(scheduler.conversations.held),
+        )
 
     def recompute(self) -> None:
         """Have every request compute its K and V again. The engine must be paused."""

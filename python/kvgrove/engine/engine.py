@@ -24,22 +24,16 @@ from kvgrove.engine.input_processor import InputProcessor, Prompt, conversation_
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
 from kvgrove.engine.output_processor import OutputCollector, Stream, score_of
 from kvgrove.engine.weights import WeightsManager, WeightSource
-from kvgrove.errors import (
-    ArgumentTypeError,
-    EngineClosedError,
-    InvalidArgumentError,
-    RequestCancelledError,
-)
+from kvgrove.errors import ArgumentTypeError, EngineClosedError, RequestCancelledError
 from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.generation_config import GenerationConfig
-from kvgrove.models.image_support import add_image_support, load_processor
 from kvgrove.models.kv_scales import with_kv_scales
-from kvgrove.models.loader import load, load_tokenizer, read_chat_template
+from kvgrove.models.loader import load_tokenizer
+from kvgrove.models.pretrained import load_pretrained
 from kvgrove.models.protocol import Model
-from kvgrove.models.response_format import check_parser_names
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result, Score
-from kvgrove.params import BeamSearch, Sampling, checked_kwargs
+from kvgrove.params import BeamSearch, Sampling
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
 from kvgrove.runner.cuda_graphs import checked_sizes
@@ -201,42 +195,23 @@ class Engine:
         """
         _check_configs(cache, scheduler, adapters)  # Before the load, which may take minutes.
         stores = checks.items("stores", stores)
-        check_parser_names(tool_call_parser, reasoning_parser)
-        chat_options = read_chat_template(chat_template), tool_call_parser, reasoning_parser
-        image_options = checked_kwargs("processor_kwargs", processor_kwargs)
-        if (processor := load_processor(processor)) is not None and tokenizer is None:
-            tokenizer = getattr(processor, "tokenizer", None)
-        model, tokenizer = load(
+        model, tokenizer = load_pretrained(
             name_or_folder,
             revision=revision,
             device=device,
             dtype=dtype,
-            tokenizer=tokenizer,
             share_weights=share_weights,
             model_id=model_id,
             is_stored=bool(stores) or connector is not None,
             language_model_only=language_model_only,
             deterministic=deterministic,
+            tokenizer=tokenizer,
+            processor=processor,
+            processor_kwargs=processor_kwargs,
+            chat_template=chat_template,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
         )
-        if any(chat_options):
-            if tokenizer is None:
-                raise InvalidArgumentError("a chat template or a parser needs a tokenizer")
-            tokenizer = tokenizer.configured(*chat_options)
-        tokenizer = add_image_support(
-            model,
-            tokenizer,
-            name_or_folder,
-            revision,
-            processor,
-            image_options,
-            chat_options[0],
-            language_model_only,
-        )
-        if model.images is None and image_options:
-            raise InvalidArgumentError(
-                "processor_kwargs are for images, which this model does not take: "
-                f"{model.image_refusal}"
-            )
         return cls(
             model,
             tokenizer=tokenizer,
@@ -474,23 +449,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         """Count steps, tokens and requests. `engine.cache.stats()` counts blocks and hits."""
-        scheduler, updater = self._core.scheduler, self._core.scheduler.updater
-        return EngineStats(
-            steps=updater.num_steps,
-            computed_tokens=updater.num_computed_tokens,
-            preemptions=scheduler.num_preemptions,
-            suspensions=scheduler.num_swaps,
-            draft_tokens=updater.num_draft_tokens,
-            accepted_tokens=updater.num_accepted_tokens,
-            waiting=scheduler.num_waiting,
-            running=len(scheduler.running),
-            recomputed_tokens=scheduler.num_recomputed_tokens,
-            conversations_running=sum(
-                bool(request.is_continuation or request.conversation_id)
-                for request in list(scheduler.running)
-            ),
-            conversations_held=len(scheduler.conversations.held),
-        )
+        return self._core.stats()
 
     @asynccontextmanager
     async def _submitted(
