@@ -68,7 +68,7 @@ async def compare(args: argparse.Namespace, folder: Path) -> Row:
             rates[engine].append(await rate(engine, names[engine], prompts, args.tokens))
     work = f"Decode, batch {args.batch} with {args.adapters} adapters of rank {args.rank}"
     figures = (f"{np.median(samples):.0f} tokens/s" for samples in rates.values())
-    return Row(work, "the base model", np.median(np.divide(*rates.values())), 0.75, *figures)
+    return Row.of_rounds(work, "the base model", np.divide(*rates.values()), 0.75, *figures)
 
 
 def rows(args: argparse.Namespace) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The table's speed-ups as bars, each with its target."""
+"""The table's speed-ups as bars, each with its spread and its target."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,11 +20,14 @@ def draw(rows: Iterable[Row], path: Path) -> None:
     colours = ["#3b8a6e" if row.is_met else "#d9822b" for row in rows]
     axes.barh(places, [row.ratio - _LEAST for row in rows], left=_LEAST, color=colours)
     axes.scatter([row.target for row in rows], places, 160, "black", marker="|", label="target")
-    for place, row in enumerate(rows):
-        axes.text(1.05 * max(row.ratio, row.target), place, f"{row.ratio:.3g}", va="center")
+    spreads = [row.spread or (row.ratio, row.ratio) for row in rows]
+    axes.hlines(places, *zip(*spreads, strict=True), "dimgrey", label="lowest to highest round")
+    ends = [max(row.ratio, row.target, high) for row, (_, high) in zip(rows, spreads, strict=True)]
+    for place, (row, end) in enumerate(zip(rows, ends, strict=True)):
+        axes.text(1.05 * end, place, f"{row.ratio:.3g}", va="center")
     axes.set_yticks(places, [f"{row.work}, against {row.against}".replace("`", "") for row in rows])
     axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6), xlabel="kvgrove's speed, as a multiple")
-    axes.set_xlim(_LEAST, 2 * max(row.ratio for row in rows))
+    axes.set_xlim(_LEAST, 2 * max(ends))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)

@@ -47,9 +47,11 @@ async def compare(args: argparse.Namespace) -> list[Row]:
                     start_s = time.perf_counter()
                     await asyncio.gather(*(engine.generate(own, decoding) for own in prompts))
                     seconds[engine].append(time.perf_counter() - start_s)
-            ratio = np.median(np.divide(seconds[fixed], seconds[default]))
+            ratios = np.divide(seconds[fixed], seconds[default])
             figures = (f"{np.median(own):.2f} s" for own in seconds.values())
-            found.append(Row(f"Deterministic, {work}", "the default", ratio, 1.1, *figures, True))
+            found.append(
+                Row.of_rounds(f"Deterministic, {work}", "the default", ratios, 1.1, *figures, True)
+            )
     return found
 
 

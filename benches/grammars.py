@@ -70,11 +70,11 @@ async def compare(args: argparse.Namespace) -> list[Row]:
                     )
                     rates = await timed(engine, args.streams, replace(sampling, grammar=new))
                     runs[sampling].append(rates)
-            ratio, cpu_ratio = np.median(np.divide(*runs.values()), axis=0)
-            print(f"{name}: the ratio by CPU time is {cpu_ratio:.2f}", file=sys.stderr)
+            ratios, cpu_ratios = np.divide(*runs.values()).T
+            print(f"{name}: the ratio by CPU time is {np.median(cpu_ratios):.2f}", file=sys.stderr)
             figures = (f"{np.median(rates, axis=0)[0]:.0f} tokens/s" for rates in runs.values())
             work = f"{args.streams} streams under a JSON schema, {name}"
-            found.append(Row(work, "no schema", ratio, 0.9, *figures))
+            found.append(Row.of_rounds(work, "no schema", ratios, 0.9, *figures))
     return found
 
 

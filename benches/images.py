@@ -49,8 +49,8 @@ async def compare(args: argparse.Namespace) -> Row:
         ]
     first_s, second_s = np.transpose(times_s)
     figures = (f"{np.median(each) * 1000:,.0f} ms" for each in (second_s, first_s))
-    ratio = float(np.median(first_s / second_s))
-    return Row("First token of a second question about a picture", "the first", ratio, 10, *figures)
+    work = "First token of a second question about a picture"
+    return Row.of_rounds(work, "the first", first_s / second_s, 10, *figures)
 
 
 def rows(args: argparse.Namespace) -> list[Row]:

@@ -84,7 +84,7 @@ def rows(args: argparse.Namespace) -> list[Row]:
         f"{args.samples} samples of {args.tokens} each, {dtype}"
     )
     figures = (f"{np.median(times):.2f} s" for times in (ours, theirs))
-    return [Row(work, "TRL's generation", np.median(np.divide(theirs, ours)), 10, *figures)]
+    return [Row.of_rounds(work, "TRL's generation", np.divide(theirs, ours), 10, *figures)]
 
 
 def parser() -> argparse.ArgumentParser:

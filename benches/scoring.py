@@ -114,10 +114,10 @@ async def compare(args: argparse.Namespace) -> list[Row]:
         return f"{args.questions / np.median(seconds[name]):.2f} questions/s"
 
     return [
-        Row(
+        Row.of_rounds(
             "Four-choice scoring, 5-shot",
             name,
-            np.median(np.divide(seconds[name], seconds["kvgrove"])),
+            np.divide(seconds[name], seconds["kvgrove"]),
             target,
             rate("kvgrove"),
             rate(name),

@@ -61,9 +61,9 @@ async def compare(args: argparse.Namespace, port: int) -> Row:
         rates: dict[object, list[float]] = {served: [], bare: []}
         for ask in [served, bare, bare, served] * args.rounds:
             rates[ask].append(await rate(ask, args))
-    ratio = np.median(np.divide(*rates.values()))
+    work, ratios = f"The server, {args.streams} streams", np.divide(*rates.values())
     figures = (f"{np.median(samples):.0f} tokens/s" for samples in rates.values())
-    return Row(f"The server, {args.streams} streams", "the bare engine", ratio, 0.9, *figures)
+    return Row.of_rounds(work, "the bare engine", ratios, 0.9, *figures)
 
 
 @contextmanager

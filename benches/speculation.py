@@ -63,9 +63,11 @@ async def compare(args: argparse.Namespace) -> list[Row]:
                 f"{equal} of {args.rounds} answers equal; the first is {runs[plain][0][1]!r}",
                 file=sys.stderr,
             )
-            ratio = np.median(np.divide(*rates))
+            ratios = np.divide(*rates)
             figures = (f"{np.median(rate):.0f} tokens/s" for rate in rates)
-            found.append(Row(f"N-gram drafts, {name}", "no drafts", ratio, target, *figures))
+            found.append(
+                Row.of_rounds(f"N-gram drafts, {name}", "no drafts", ratios, target, *figures)
+            )
     return found
 
 

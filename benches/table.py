@@ -1,7 +1,9 @@
 """The table that every benchmark prints: a ratio for each piece of work, and its target."""
 
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 HEADER = """| Work | Against | kvgrove | The other | Ratio | Target | |
 |---|---|--:|--:|--:|--:|---|"""
@@ -21,12 +23,36 @@ class Row:
     ours: str
     theirs: str
     at_most: bool = False
+    spread: tuple[float, float] | None = None
+    """The lowest and the highest ratio of a single round."""
+
+    @classmethod
+    def of_rounds(
+        cls,
+        work: str,
+        against: str,
+        ratios: Iterable[float],
+        target: float | None,
+        ours: str,
+        theirs: str,
+        at_most: bool = False,
+    ) -> Self:
+        """The row with the median of each round's ratio, and their spread."""
+        ratios = list(map(float, ratios))
+        median = statistics.median(ratios)
+        return cls(work, against, median, target, ours, theirs, at_most, spread_of(ratios))
 
     @property
     def is_met(self) -> bool:
         if self.target is None:
             return True
         return self.ratio <= self.target if self.at_most else self.ratio >= self.target
+
+
+def spread_of(ratios: Iterable[float]) -> tuple[float, float] | None:
+    """The lowest and the highest of the rounds' ratios. A single round has no spread."""
+    ordered = sorted(ratios)
+    return (ordered[0], ordered[-1]) if len(ordered) > 1 else None
 
 
 def show(rows: Iterable[Row]) -> None:
@@ -37,7 +63,10 @@ def show(rows: Iterable[Row]) -> None:
 
 
 def line(row: Row) -> str:
-    cells = row.work, row.against, row.ours, row.theirs, f"{row.ratio:.2f}", *_verdict(row)
+    ratio = f"{row.ratio:.2f}"
+    if row.spread:
+        ratio += " ({:.2f} to {:.2f})".format(*row.spread)
+    cells = row.work, row.against, row.ours, row.theirs, ratio, *_verdict(row)
     return f"| {' | '.join(cells)} |"
 
 
