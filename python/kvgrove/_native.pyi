@@ -421,24 +421,22 @@ _Stack: TypeAlias = (
 
 @final
 class CpuLinear:
-    """A packed copy of a linear layer."""
+    """A packed copy of linear layers that take one input, with their outputs side by side."""
 
-    def __new__(cls, linear: _Linear, isa: str, threads: int) -> CpuLinear: ...
+    def __new__(cls, linears: list[_Linear], isa: str, threads: int) -> CpuLinear: ...
     def apply(self, x: torch.Tensor, threads: int) -> NDArray[np.integer[Any]]:
         """From `[rows, inputs]` to the bits of `[rows, 1, outputs]`, in the weight's dtype."""
 
 @final
 class CpuDecoderLayer:
-    """A packed copy of a Llama-style layer. `linears` are Q, K, V, output, gate, up and down."""
+    """A Llama-style layer. `linears` are Q with K and V, output, gate with up, and down."""
 
     def __new__(
         cls,
-        linears: list[_Linear],
+        linears: list[CpuLinear],
         norms: list[_Norm],
         head_norms: list[_Norm] | None,
         head_dim: int,
-        isa: str,
-        threads: int,
     ) -> CpuDecoderLayer: ...
 
 def cpu_forward(

@@ -8,7 +8,7 @@ from transformers.models.llama import modeling_llama
 
 from kvgrove._native import cpu_isas
 from kvgrove.errors import InvalidArgumentError
-from kvgrove.models import cpu_fused
+from kvgrove.models import cpu_fused, cpu_linear
 from kvgrove.models.loader import load
 from tests.models.paged import assert_stock_logits, new_cache, random_tokens
 from tests.tiny import WINDOW, tiny_model
@@ -39,6 +39,7 @@ def stock_model(name="biases", seed=0):
 @pytest.mark.parametrize("name", MODELS)
 def test_fused_layers_equal_stock(name, isa, monkeypatch):
     monkeypatch.setattr(cpu_fused, "cpu_isas", lambda: [isa])
+    monkeypatch.setattr(cpu_linear, "cpu_isas", lambda: [isa])
     stock = stock_model(name)
     model, _ = load(stock)
     assert model.fused
@@ -136,7 +137,7 @@ def patched_function(_, monkeypatch):
 
 
 def short_of_memory(_, monkeypatch):
-    monkeypatch.setattr(cpu_fused, "free_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr(cpu_linear, "free_bytes", lambda _: 1 << 20)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvgrove.models import cpu_fused
+from kvgrove.models import cpu_linear
 from kvgrove.models.loader import load
 from tests.models.paged import assert_stock_logits
 from tests.tiny import tiny_model
@@ -27,13 +27,13 @@ def large_model(family, seed=0):
 
 def packed_layers(module):
     forwards = (vars(part).get("forward") for part in module.modules())
-    return sum(isinstance(forward, cpu_fused.PackedForward) for forward in forwards)
+    return sum(isinstance(forward, cpu_linear.PackedForward) for forward in forwards)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("max_rows", [8, 1000])
 def test_a_packed_model_equals_stock(family, max_rows, monkeypatch):
-    monkeypatch.setattr(cpu_fused, "max_rows", lambda _: max_rows)
+    monkeypatch.setattr(cpu_linear, "max_rows", lambda _: max_rows)
     stock = large_model(family)
     model, _ = load(stock)
     assert (packed_layers(model.module), packed_layers(stock)) == (FAMILIES[family][1], 0)
@@ -50,7 +50,7 @@ def test_new_weights_are_packed_again(family):
 
 
 def test_nothing_is_packed_where_memory_is_short(monkeypatch):
-    monkeypatch.setattr(cpu_fused, "free_bytes", lambda _: 4 << 20)
+    monkeypatch.setattr(cpu_linear, "free_bytes", lambda _: 4 << 20)
     stock = large_model("granite")
     model, _ = load(stock)
     assert packed_layers(model.module) == 0

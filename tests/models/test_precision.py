@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import kvgrove as kg
-from kvgrove.models import cpu_fused, loader
+from kvgrove.models import cpu_linear, loader
 from tests.models.answers import assert_answers_as, assert_unchanged, new_engine, snapshot
 from tests.tiny import tiny_model
 
@@ -150,8 +150,8 @@ def test_the_check_sees_a_cast_that_changes_what_a_layer_does():
 
 
 def test_the_check_sees_a_fault_in_packed_layers(monkeypatch):
-    stock = cpu_fused.weight_and_bias
-    monkeypatch.setattr(cpu_fused, "weight_and_bias", lambda part: (2 * stock(part)[0], None))
+    stock = cpu_linear.weight_and_bias
+    monkeypatch.setattr(cpu_linear, "weight_and_bias", lambda part: (2 * stock(part)[0], None))
     with pytest.raises(kg.UnsupportedModelError, match="on the paged cache differ"):
         new_engine(tiny_model("gpt2", hidden_size=128, num_hidden_layers=1))
 

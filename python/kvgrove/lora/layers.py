@@ -24,7 +24,7 @@ from kvgrove.lora.stacks import Stacks
 from kvgrove.lora.targets import ModulePaths, Target, Targets, is_router
 from kvgrove.lora.towers import adapted_copy
 from kvgrove.lora.weights import Weights
-from kvgrove.models.cpu_fused import PackedForward
+from kvgrove.models.cpu_linear import PackedForward
 from kvgrove.models.determinism import refuse_adapter
 from kvgrove.models.hf import TransformersModel, forward_packed
 from kvgrove.models.image_text import tower_paths

@@ -1,8 +1,4 @@
-"""Faster steps on the CPU: packed linear layers, and Llama-style layers in one native call.
-
-A matrix product first rearranges its weights for the processor's registers, and with few rows that
-costs as much as the product. kvgrove's own kernel keeps them rearranged. The packed weights are a
-second copy, so they are made only where memory is ample.
+"""Faster steps on the CPU: Llama-style layers in one native call.
 
 A small model's decode step is otherwise spent in Python and in torch's dispatch, some forty
 operations a layer, and after each of them the thread must win the GIL back from the event loop.
@@ -10,10 +6,7 @@ In a fused model the embedding, the rotary angles and the head stay the model's 
 and the load-time check compares the whole with stock.
 """
 
-import math
 import sys
-from collections.abc import Iterable
-from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
@@ -21,108 +14,31 @@ import torch
 
 from kvgrove._native import (
     CpuDecoderLayer,
-    CpuLinear,
     CpuStep,
     cpu_forward,
     cpu_isas,
     cpu_normalize,
 )
 from kvgrove.cache.forward import ForwardStep
-from kvgrove.kernels.backend import DTYPES, StepKernels
+from kvgrove.kernels.backend import StepKernels
 from kvgrove.kernels.cpu import CpuStepKernels
 from kvgrove.models import lora
+from kvgrove.models.cpu_linear import (
+    PackedWeights,
+    has_room,
+    is_packable,
+    is_plain_linear,
+    max_rows,
+)
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import user_code
 from kvgrove.models.rotary import RotaryTable
-from kvgrove.storage.memory import free_bytes
 from kvgrove.storage.pool import LayerLocation
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from kvgrove._native import _Stack as NativeStack
-
-_FEW_ROWS = 128
-"""With more, rearranging is a small part of the work."""
-
-_MIN_WEIGHTS = 1 << 16
-"""With fewer, the cost of a call outweighs the gain."""
-
-_MAX_SHARE_OF_FREE_MEMORY = 0.25
-
-
-class PackedForward:
-    """Becomes the `forward` of one linear layer."""
-
-    def __init__(self, linear: torch.nn.Module, is_deterministic: bool = False) -> None:
-        self._linear, self._stock = linear, linear.forward
-        self._is_deterministic = is_deterministic
-        vars(linear)["forward"] = self
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Pack the weights again, since they have changed."""
-        weight, bias = weight_and_bias(self._linear)
-        self._packed = CpuLinear((weight, bias), cpu_isas()[0], torch.get_num_threads())
-        self._dtype, (self._outputs, self._inputs) = weight.dtype, weight.shape
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        rows = math.prod(x.shape[:-1])
-        is_plain = x.dtype == self._dtype and not x.requires_grad and x.shape[-1] == self._inputs
-        if not (is_plain and rows and (self._is_deterministic or rows <= max_rows(self._dtype))):
-            stock: torch.Tensor = self._stock(x)
-            return stock
-        y = self._packed.apply(x.reshape(rows, -1), torch.get_num_threads())
-        return torch.from_numpy(y).view(self._dtype).view(*x.shape[:-1], self._outputs)
-
-
-def pack(parts: Iterable[torch.nn.Module]) -> list[PackedForward]:
-    """Give the large linear layers among `parts` a packed `forward`, if there is room."""
-    linears = [part for part in parts if is_packable(part) and _size(part) >= _MIN_WEIGHTS]
-    return list(map(PackedForward, linears)) if has_room(linears) else []
-
-
-def is_packable(part: torch.nn.Module) -> bool:
-    return _is_plain(part) and part.get_parameter("weight").is_cpu
-
-
-def _is_plain(part: torch.nn.Module) -> bool:
-    """Say whether a module is a linear layer that does no more than its dense weight says."""
-    from transformers.pytorch_utils import Conv1D
-
-    return (
-        type(part) in (torch.nn.Linear, Conv1D)
-        and "forward" not in vars(part)
-        and type(weight := part.weight) is torch.nn.Parameter
-        and weight.layout == torch.strided
-        and weight.numel() > 0
-        and weight.dtype in DTYPES
-    )
-
-
-def has_room(linears: Iterable[torch.nn.Module]) -> bool:
-    size_bytes = sum(linear.get_parameter("weight").nbytes for linear in linears)
-    return size_bytes <= _MAX_SHARE_OF_FREE_MEMORY * free_bytes(torch.device("cpu"))
-
-
-@cache
-def max_rows(dtype: torch.dtype) -> int:
-    """Return the most rows for which our kernel is the faster: torch's may have matrix units."""
-    is_matched = cpu_isas()[0] != "portable"
-    has_units = dtype != torch.float32 and torch.cpu._is_amx_tile_supported()  # noqa: SLF001
-    return sys.maxsize if is_matched and not has_units else _FEW_ROWS
-
-
-def weight_and_bias(linear: torch.nn.Module) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return `[outputs, inputs]`, and the bias in float32."""
-    weight, bias = linear.get_parameter("weight").detach(), getattr(linear, "bias", None)
-    weight = weight if isinstance(linear, torch.nn.Linear) else weight.T
-    return weight, None if bias is None else bias.detach().float()
-
-
-def _size(linear: torch.nn.Module) -> int:
-    return linear.get_parameter("weight").numel()
-
 
 FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3"
 
@@ -163,7 +79,7 @@ def is_llama_like(module: "PreTrainedModel") -> bool:
         return False
     linears = [linear for layer in cast(Any, module).model.layers for linear in _linears(layer)]
     return (
-        all(map(_is_plain, linears))
+        all(map(is_plain_linear, linears))
         and len(set(linears)) == len(linears)  # An adapter knows a shared one by one path only.
         and len({weight.dtype for weight in module.parameters()}) == 1
     )
@@ -173,8 +89,13 @@ class FusedModel:
     """A module that `can_fuse`, as a function from a step to its logits."""
 
     def __init__(
-        self, module: "PreTrainedModel", max_context: int | None, is_deterministic: bool
+        self,
+        module: "PreTrainedModel",
+        weights: PackedWeights,
+        max_context: int | None,
+        is_deterministic: bool,
     ) -> None:
+        self._weights = weights
         self._module: Any = module
         self._rotation = RotaryTable(self._module.model.rotary_emb, max_context)
         self._layers = list(self._module.model.layers[: module.config.num_hidden_layers])
@@ -225,13 +146,13 @@ class FusedModel:
     def _packed(self, layer: Any) -> CpuDecoderLayer:
         attention = layer.self_attn
         has_head_norms = hasattr(attention, "q_norm")
+        q, k, v, output, gate, up, down = _linears(layer)
+        linear = self._weights.linear
         return CpuDecoderLayer(
-            list(map(weight_and_bias, _linears(layer))),
+            [linear(q, k, v), linear(output), linear(gate, up), linear(down)],
             [_norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)],
             [_norm(attention.q_norm), _norm(attention.k_norm)] if has_head_norms else None,
             self._head_dim,
-            cpu_isas()[0],
-            torch.get_num_threads(),
         )
 
 

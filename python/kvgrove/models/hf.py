@@ -22,7 +22,8 @@ from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
 from kvgrove.models import gpu_fused, quantized_layers, query_scaling, sparse
-from kvgrove.models.cpu_fused import FusedModel, PackedForward, can_fuse, is_llama_like, pack
+from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like
+from kvgrove.models.cpu_linear import PackedForward, PackedWeights, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
@@ -192,6 +193,7 @@ class TransformersModel:
         """Why it takes no images, unless `add_image_support` has given it the two above."""
 
         self.is_deterministic = is_deterministic
+        self.packed = PackedWeights()
         self.fused = self._fuse()
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
@@ -236,7 +238,7 @@ class TransformersModel:
         if gpu_fused.runs_on(module.device):
             return gpu_fused.GpuFusedModel(module, owns_weights) if is_llama_like(module) else None
         if self.is_deterministic or can_fuse(module):
-            return FusedModel(module, self.max_context, self.is_deterministic)
+            return FusedModel(module, self.packed, self.max_context, self.is_deterministic)
         return None
 
     def _refresh(self) -> None:

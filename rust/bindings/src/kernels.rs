@@ -2,6 +2,7 @@
 
 mod dense;
 mod dlpack;
+mod linear;
 mod mover;
 
 use std::slice;
@@ -18,8 +19,9 @@ use numpy::{
 };
 use pyo3::prelude::*;
 
-use dense::{CpuDecoderLayer, CpuLinear, cpu_forward, cpu_normalize};
+use dense::{CpuDecoderLayer, cpu_forward, cpu_normalize};
 use dlpack::Exported;
+use linear::CpuLinear;
 use mover::CpuPlanes;
 
 pyo3::import_exception!(kvgrove.errors, InvalidArgumentError);

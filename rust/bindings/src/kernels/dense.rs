@@ -1,21 +1,19 @@
-//! Linear layers and decoder layers with packed weights.
+//! Decoder layers with packed weights.
 
 use kvgrove_kernels::{
-    Adapters, DecoderLayer, Factors, LayerWeights, Matrix, Norm, Rotation, Stage, Tensor, forward,
+    Adapters, DecoderLayer, Factors, LayerWeights, Norm, Rotation, Stage, forward,
 };
 use numpy::prelude::*;
 use numpy::{Element, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
 
 use super::dlpack::Exported;
-use super::{CpuStep, filled, flat, invalid, isa_named, refused};
+use super::linear::CpuLinear;
+use super::{CpuStep, flat, invalid, isa_named, refused};
 use crate::heap;
 
 /// A layer's Q, K, V and attention result take about so many times the memory of its input.
 const SCRATCH_PER_HIDDEN: usize = 8;
-
-/// A weight as `[outputs, inputs]`, and a float32 bias.
-type LinearArguments<'py> = (Exported<'py>, Option<Exported<'py>>);
 
 /// A float32 weight, and epsilon.
 type NormArguments<'py> = (Exported<'py>, f32);
@@ -32,50 +30,30 @@ type StageArguments<'py> =
     (Bound<'py, CpuDecoderLayer>, Bound<'py, CpuStep>, usize, Vec<Option<Stack<'py>>>);
 
 #[pyclass(frozen, module = "kvgrove._native")]
-pub struct CpuLinear(Matrix);
-
-#[pymethods]
-impl CpuLinear {
-    #[new]
-    fn new(py: Python, linear: LinearArguments, isa: &str, threads: usize) -> PyResult<Self> {
-        matrix(py, &[linear], isa, threads).map(Self)
-    }
-
-    fn apply<'py>(&self, x: &Bound<'py, PyAny>, threads: usize) -> PyResult<Bound<'py, PyAny>> {
-        let (py, x) = (x.py(), Exported::new(x)?);
-        let x = x.matrix("the input")?;
-        let shape = [x.shape()[0], 1, self.0.outputs()];
-        filled(py, x.dtype(), shape, |out| self.0.apply(x, out, threads))
-    }
-}
-
-#[pyclass(frozen, module = "kvgrove._native")]
 pub struct CpuDecoderLayer(DecoderLayer);
 
 #[pymethods]
 impl CpuDecoderLayer {
-    /// `linears` are Q, K, V, the output, the gate, up and down.
+    /// `linears` are Q with K and V, the output, the gate with up, and down.
     #[new]
     fn new(
-        py: Python,
-        linears: [LinearArguments; 7],
+        linears: [PyRef<CpuLinear>; 4],
         norms: [NormArguments; 2],
         head_norms: Option<[NormArguments; 2]>,
         head_dim: usize,
-        isa: &str,
-        threads: usize,
     ) -> PyResult<Self> {
+        let [qkv, output, gate_up, down] = linears.map(|linear| linear.0.clone());
         let weights = LayerWeights {
             attention_norm: norm(&norms[0])?,
-            qkv: matrix(py, &linears[..3], isa, threads)?,
+            qkv,
             head_norms: match &head_norms {
                 Some([q, k]) => Some([norm(q)?, norm(k)?]),
                 None => None,
             },
-            output: matrix(py, &linears[3..4], isa, threads)?,
+            output,
             mlp_norm: norm(&norms[1])?,
-            gate_up: matrix(py, &linears[4..6], isa, threads)?,
-            down: matrix(py, &linears[6..], isa, threads)?,
+            gate_up,
+            down,
             head_dim,
         };
         DecoderLayer::new(weights).map(Self).map_err(refused)
@@ -117,19 +95,6 @@ pub fn cpu_normalize(
     isa: &str,
 ) -> PyResult<()> {
     self::norm(&norm)?.normalize(flat_mut("rows", &mut rows)?, isa_named(isa)?).map_err(refused)
-}
-
-fn matrix(py: Python, linears: &[LinearArguments], isa: &str, threads: usize) -> PyResult<Matrix> {
-    let biases =
-        linears.iter().map(|(_, bias)| bias.as_ref().map(|bias| bias.floats("a bias")).transpose());
-    let (isa, biases) = (isa_named(isa)?, biases.collect::<PyResult<Vec<_>>>()?);
-    let mut layers = Vec::new();
-    for ((weight, _), bias) in linears.iter().zip(&biases) {
-        layers.push((weight.matrix("a weight")?, bias.as_deref()));
-    }
-    let bytes = |weight: &Tensor| weight.shape().iter().product::<usize>() * size_of::<f32>();
-    heap::require_room(layers.iter().map(|(weight, _)| bytes(weight)).sum())?;
-    py.detach(|| Matrix::new(&layers, isa, threads)).map_err(refused)
 }
 
 fn norm((weight, epsilon): &NormArguments) -> PyResult<Norm> {

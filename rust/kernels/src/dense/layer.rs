@@ -5,6 +5,8 @@
 //! finish:   hidden += output(attended);   hidden += down(swiglu(gate_up(norm(hidden))))
 //! ```
 
+use std::sync::Arc;
+
 use super::for_each_block;
 use super::lora::Adapters;
 use super::matrix::Matrix;
@@ -19,17 +21,17 @@ pub struct LayerWeights {
     /// The norm before attention.
     pub attention_norm: Norm,
     /// The Q, K and V projections, as three parts.
-    pub qkv: Matrix,
+    pub qkv: Arc<Matrix>,
     /// The norms of each head of Q, and of K.
     pub head_norms: Option<[Norm; 2]>,
     /// The projection after attention.
-    pub output: Matrix,
+    pub output: Arc<Matrix>,
     /// The norm before the MLP.
     pub mlp_norm: Norm,
     /// The MLP's gate and up projections, as two parts.
-    pub gate_up: Matrix,
+    pub gate_up: Arc<Matrix>,
     /// The MLP's down projection.
-    pub down: Matrix,
+    pub down: Arc<Matrix>,
     /// The size of a head, which is even.
     pub head_dim: usize,
 }
@@ -79,7 +81,7 @@ impl DecoderLayer {
         threads: usize,
     ) -> Result<()> {
         let (weights, tokens) = (&self.0, self.tokens(hidden)?);
-        let Matrix { inputs, outputs, dtype, isa, .. } = weights.qkv;
+        let Matrix { inputs, outputs, dtype, isa, .. } = *weights.qkv;
         let angles = weights.head_dim / 2;
         require!(
             [rotation.cosines.len(), rotation.sines.len()] == [tokens * angles; 2],
@@ -107,7 +109,7 @@ impl DecoderLayer {
         threads: usize,
     ) -> Result<()> {
         let (weights, tokens) = (&self.0, self.tokens(hidden)?);
-        let Matrix { inputs, outputs, dtype, isa, .. } = weights.output;
+        let Matrix { inputs, outputs, dtype, isa, .. } = *weights.output;
         attended.expect(
             "attended",
             dtype,
