@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, overload
+from typing import Any, Literal, NoReturn, Self, TypeAlias, overload
 
 import torch
 
@@ -23,9 +23,6 @@ from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result, Score
 from kvgrove.params import BeamSearch, Sampling
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 Continuations: TypeAlias = Iterable[str | Integers]
 Decoding: TypeAlias = Sampling | BeamSearch | None
@@ -44,7 +41,7 @@ class LLM:
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: "str | os.PathLike[str] | PreTrainedModel", **options: Any
+        cls, name_or_folder: str | os.PathLike[str] | torch.nn.Module, **options: Any
     ) -> Self:
         """Load a transformers model, with the options of `Engine.from_pretrained`."""
         llm = cls.__new__(cls)

@@ -25,6 +25,8 @@ _WINDOW_TOKENS = 1 << 23
 """A window of prompts that are not in memory already ends when it has reached either limit."""
 
 _CHECKED_AT_ONCE = 256
+"""Prompts go to the engine's thread in pieces, since each call there has a fixed cost."""
+
 _END = object()
 
 

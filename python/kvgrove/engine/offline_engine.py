@@ -19,6 +19,7 @@ _KEY_POSITIONS = np.array(list(accumulate(range(1100), lambda at, _: at + 1 + at
 """The ends of the prefixes that a sort key stands for. Each is about a 64th past the last."""
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+"""The base of the rolling hash: 2**64 over the golden ratio, which mixes the high bits well."""
 
 
 class CheckedPrompt(NamedTuple):

@@ -23,13 +23,14 @@ _ADAPTER = "policy"
 
 
 class Policy:
-    """The engine's copy of `model`, at a `step`. `options` are those of `LLM.from_pretrained`.
+    """The engine's copy of `model`, at a `version`. `options` go to `LLM.from_pretrained`.
 
+    A version is any value that changes when the weights may have, such as the trainer's step.
     If only a LoRA adapter is trained, the engine keeps the base model and takes only the adapter.
     """
 
-    def __init__(self, model: Any, options: Mapping[str, Any], step: object) -> None:
-        self._model, self._step = model, step
+    def __init__(self, model: Any, options: Mapping[str, Any], version: object) -> None:
+        self._model, self._version = model, version
         self._pause = ExitStack()
         self._adapter: str | None = None
         self._llm: LLM | None = None
@@ -42,19 +43,19 @@ class Policy:
         self._base, self._trained = self._fingerprints()
         self._finalizer = weakref.finalize(self, _close, self._llm, self._pause)
 
-    def follow(self, model: Any, step: object) -> bool:
-        """Take the weights if they or the step have changed. Return `False` if that cannot be."""
+    def follow(self, model: Any, version: object) -> bool:
+        """Take the weights if they or the version changed. `False` asks for a new `Policy`."""
         if model is not self._model or self._llm is None:
             return False
         base, trained = self._fingerprints()
         if base != self._base or (self._adapter and not _trains_only_adapter(model)):
             return False
-        if (step, trained) != (self._step, self._trained):
+        if (version, trained) != (self._version, self._trained):
             if self._adapter:
                 self._llm.load_adapter(self._adapter, model)
             else:
                 self._llm.update_weights(model)
-            self._step, self._trained = step, trained
+            self._version, self._trained = version, trained
         return True
 
     def generate(
@@ -79,7 +80,7 @@ class Policy:
         """Return those of the weights that an update leaves out, and of those that it takes."""
         # FSDP's `parameters` depend on whether a forward pass came last, but its state does not.
         state = self._model.state_dict(keep_vars=True)
-        base = {name for name in state if self._adapter and not _is_adapters(self._model, name)}
+        base = {name for name in state if self._adapter and not _in_adapter(self._model, name)}
         return (
             _fingerprint(value for name, value in state.items() if name in base),
             _fingerprint(value for name, value in state.items() if name not in base),
@@ -87,7 +88,7 @@ class Policy:
 
 
 def _fingerprint(values: Iterable[object]) -> object:
-    """Versions miss writes through `data`, and a sample misses changes to a few rows."""
+    """Use both torch's counters, which miss writes through `data`, and a sample of the values."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     versions = [tensor._version for tensor in tensors if not tensor.is_inference()]  # noqa: SLF001
     sample = sample_values([tensor for tensor in tensors if is_plain(tensor)])
@@ -96,13 +97,13 @@ def _fingerprint(values: Iterable[object]) -> object:
 
 def _trains_only_adapter(model: Any) -> bool:
     return is_a(model, "peft.PeftModel") and all(
-        _is_adapters(model, name)
+        _in_adapter(model, name)
         for name, weight in model.named_parameters()
         if weight.requires_grad
     )
 
 
-def _is_adapters(model: Any, weight_name: str) -> bool:
+def _in_adapter(model: Any, weight_name: str) -> bool:
     return model.active_adapter in weight_name.split(".")
 
 

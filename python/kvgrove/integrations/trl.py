@@ -36,7 +36,7 @@ _GPU_MEMORY_FRACTION = 0.3
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-_TRAINERS_OPTIONS = (
+_DECIDED_BY_TRAINER = (
     *("revision", "tokenizer", "processor", "processor_kwargs", "chat_template"),
     *("tool_call_parser", "reasoning_parser"),
 )
@@ -61,7 +61,7 @@ class Rollouts:
     def __init__(self, **engine_options: Any) -> None:
         known = inspect.signature(Engine.from_pretrained).parameters
         for name in engine_options:
-            if name in _TRAINERS_OPTIONS:
+            if name in _DECIDED_BY_TRAINER:
                 raise InvalidArgumentError(f"Rollouts takes no {name}: the trainer decides that")
             if name not in known or known[name].kind != inspect.Parameter.KEYWORD_ONLY:
                 raise ArgumentTypeError(f"an engine has no option {name!r}")

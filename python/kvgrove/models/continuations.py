@@ -7,10 +7,13 @@ from kvgrove.errors import InvalidArgumentError
 from kvgrove.models.tokenizer import Tokenizer
 
 TAIL_CHARS = 256
+"""So much of a long context's end is encoded again with each continuation."""
+
 _TAIL_MATCH_TOKENS = 8
 """The end of a context stands for the whole of it, if both end in so many equal tokens."""
 
 _ANCHORS = "\n", "0"
+"""What `encode_apart` puts before a text: the first of these that does not merge with it."""
 
 
 def encode_pairs(
@@ -45,7 +48,7 @@ def encode_context(tokenizer: Tokenizer, context: str) -> list[int]:
 def encode_apart(tokenizer: Tokenizer, continuations: Sequence[str]) -> list[list[int]]:
     """Return the tokens of texts that follow tokens which are fixed.
 
-    SentencePiece puts a space before a text, so each is encoded after a character of no meaning.
+    SentencePiece puts a space before a text, so each is encoded after an anchor that is cut off.
     """
     encode = partial(tokenizer.encode, add_special_tokens=False)
     anchors = {anchor: encode(anchor) for anchor in _ANCHORS}

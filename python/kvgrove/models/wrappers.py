@@ -66,7 +66,7 @@ def gather(tensor: Any) -> torch.Tensor:
 
 
 def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Return the tensors of a `state_dict`, whose own code rewrites the weights of bitsandbytes."""
+    """Return the tensors of `state_dict` without calling it, which unpacks bitsandbytes' own."""
     return {
         f"{path}.{name}".removeprefix("."): tensor.detach()
         for path, part in module.named_modules(remove_duplicate=False)
