@@ -58,7 +58,7 @@ def is_same(ours, theirs):
 
 
 async def run_mixes(model, seed, folder, *, count, adapters=None, kv_dtype=None):
-    """Return how many answers differ from those of a lone, cold request, and what befell them."""
+    """Return how many answers differ from those of a lone, cold request, and counts of events."""
     rng, adapters, events = random.Random(seed), adapters or {}, Counter()
     requests = new_requests(rng, count, model.vocab_size, (None, *adapters))
     roomy = kg.CacheConfig(max_tokens=4096, kv_dtype=kv_dtype)
@@ -115,7 +115,7 @@ async def run_mixes(model, seed, folder, *, count, adapters=None, kv_dtype=None)
     return events
 
 
-def assert_all_befell(events):
+def assert_same_in_every_condition(events):
     assert events["different"] == 0
     assert all(events[name] for name in ("hit", "recomputed", "swapped", "accepted")), events
     assert all(events[tier] for tier in ("host", "disk")), events
@@ -124,7 +124,7 @@ def assert_all_befell(events):
 @pytest.mark.weights
 async def test_smollm2_in_bfloat16(tmp_path):
     model, _ = load(SMOL, device="cpu", dtype="bfloat16", deterministic=True)
-    assert_all_befell(await run_mixes(model, 0, tmp_path, count=4))
+    assert_same_in_every_condition(await run_mixes(model, 0, tmp_path, count=4))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ async def test_random_mixes_with_adapters(family, config, dtype, kv_dtype, tmp_p
         events += await run_mixes(
             model, seed, folder, count=6, adapters=adapters, kv_dtype=kv_dtype
         )
-    assert_all_befell(events)
+    assert_same_in_every_condition(events)
 
 
 async def test_the_default_gives_other_bits(tmp_path):

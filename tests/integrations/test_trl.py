@@ -116,6 +116,7 @@ def test_weights_are_never_stale(method, tmp_path):
     resumed.evaluate()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     again = [call.completion_ids for call in checked.calls if call.is_training]
+    assert len(again) == 1
     assert again == [call.completion_ids for call in whole_run]
 
 

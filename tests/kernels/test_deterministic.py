@@ -89,7 +89,7 @@ def histories(layer):
         yield plain + [trunk + [row.history[len(trunk) + j] for j in path] for path in row.paths]
 
 
-def sight(shape, length):
+def seen_by_last(shape, length):
     return visibility(1, length, shape.window, shape.sink_tokens, shape.is_chunked)
 
 
@@ -98,7 +98,7 @@ def windowed_rows(scene, layer):
     rows = scene.rows(layer.shape)
     for row, end in zip(layer.rows, rows.query_starts[1:], strict=True):
         for token, path in enumerate(row.paths, end - len(row.paths)):
-            is_seen = sight(layer.shape, row.tree_start + len(path))[0, row.tree_start :]
+            is_seen = seen_by_last(layer.shape, row.tree_start + len(path))[0, row.tree_start :]
             rows.trees.masks[token] = sum(1 << j for j in np.array(path)[is_seen.numpy()].tolist())
     return rows
 
@@ -137,7 +137,7 @@ def differing_tokens(kernels, device, shape, dtype, seed, is_deterministic=True)
         alone = Scene(other_size).sequence(len(history))
         own = alone.rows(shape)
         pages = nan_pages(shape, alone.num_blocks, other_size, dtype, device)
-        is_seen = sight(shape, len(history))
+        is_seen = seen_by_last(shape, len(history))
         seen = is_seen[0].nonzero().flatten()
         where = torch.from_numpy(own.block_table)[0, seen // other_size].long(), seen % other_size
         for view, x in zip(stored_views(pages), stored, strict=True):
@@ -164,7 +164,7 @@ def test_a_token_has_the_bits_of_its_own_decode(kernels, device, shape, dtype, s
     assert differing_tokens(kernels, device, shape, dtype, [seed, shape.window or 0]) == []
 
 
-def test_the_default_order_does_not(kernels, device):
+def test_the_default_order_gives_other_bits(kernels, device):
     assert differing_tokens(kernels, device, Shape(), F32, 0, is_deterministic=False)
 
 
