@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import re
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -102,6 +102,18 @@ def items(name: str, values: Iterable[T]) -> tuple[T, ...]:
     if is_single or not isinstance(values, Iterable):
         raise ArgumentTypeError(f"{name} must be a list, not {type(values).__name__}")
     return tuple(bounded(name, values))
+
+
+def is_keyed(value: object) -> bool:
+    """Say whether iterating gives a value's keys, as a dict's and a data frame's does."""
+    return isinstance(value, Mapping) or (getattr(value, "ndim", 1) == 2 and hasattr(value, "keys"))
+
+
+def values_of(name: str, values: Iterable[T]) -> tuple[T, ...]:
+    """Return `items`, unless they would be keys, which could pass for the texts meant."""
+    if is_keyed(values):
+        raise ArgumentTypeError(f"{name} must be a list, not {type(values).__name__}")
+    return items(name, values)
 
 
 def plain(name: str, values: object) -> Any:

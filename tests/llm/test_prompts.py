@@ -277,3 +277,47 @@ def test_progress_shows_the_speed_and_the_hit_rate(llm, monkeypatch, capsys, pla
     assert ("\r" in shown) == (place != "log")
     assert sys.stderr is stream
     assert not capsys.readouterr().out
+
+
+def test_a_table_is_refused_and_its_column_is_not(tokenizer):
+    table = pytest.importorskip("pandas").DataFrame({"prompt": ["Hi", "Go on"]})
+    with new_llm(TextChecksum(), tokenizer=tokenizer) as llm:
+        expected = answers(llm.generate(["Hi", "Go on"], greedy(2)))
+        for column in table["prompt"], np.array(["Hi", "Go on"]):
+            assert answers(llm.generate(column, greedy(2))) == expected
+        with pytest.raises(kg.ArgumentTypeError, match="one column"):
+            llm.generate(table)
+        for choices in table, {"text": [" yes", " no"], "label": ["A", "B"]}:
+            with pytest.raises(kg.ArgumentTypeError, match="continuations must be a list"):
+                llm.score("Hi", choices)
+            with pytest.raises(kg.ArgumentTypeError, match="continuations must be a list"):
+                llm.score_batch(["Hi"], [choices])
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_a_generator_may_refill_one_buffer(llm, form):
+    prompts = [prompt[:5] for prompt in PROMPTS]
+
+    def refilled(wrap=lambda buffer: buffer):
+        buffer = form(prompts[0])
+        for prompt in prompts:
+            buffer[:] = form(prompt)
+            yield wrap(buffer)
+
+    assert answers(llm.generate(refilled(), greedy(3))) == [MODEL.expected(p, 3) for p in prompts]
+    scores = llm.score_batch(prompts, refilled(lambda buffer: [buffer]))
+    assert [score.token_ids for (score,) in scores] == prompts
+
+
+def test_a_generator_may_refill_one_chat(tokenizer):
+    texts = ["Hi", "Go on", "Why?"]
+
+    def refilled():
+        chat = [{"role": "user"}]
+        for text in texts:
+            chat[0]["content"] = text
+            yield chat
+
+    with new_llm(TextChecksum(), tokenizer=tokenizer) as llm:
+        expected = llm.generate([[{"role": "user", "content": t}] for t in texts], greedy(3))
+        assert answers(llm.generate(refilled(), greedy(3))) == answers(expected)

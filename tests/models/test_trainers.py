@@ -338,3 +338,34 @@ def test_two_ranks_gather_their_shards(tmp_path):
         for rank in ranks:
             rank.kill()
             rank.wait()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        {"hidden_act": "relu"},
+        {"rms_norm_eps": 0.1},
+        {"num_attention_heads": 8, "num_key_value_heads": 4},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+async def test_another_model_with_the_same_shapes_is_refused(setting):
+    stock, other = tiny_model("llama"), tiny_model("llama", seed=1, **setting)
+    async with new_engine(stock) as engine:
+        for source in other, other.named_parameters(), torch.nn.DataParallel(other):
+            with pytest.raises(kg.InvalidArgumentError, match=next(iter(setting))):
+                await engine.update_weights(source)
+        await assert_answers_as(engine, stock)
+        training = tiny_model("llama", seed=1, use_cache=False, attention_dropout=0.1)
+        await engine.update_weights(training)
+        await assert_answers_as(engine, training)
+
+
+async def test_an_engine_can_be_made_under_autocast():
+    stock = tiny_model("llama")
+    with torch.autocast("cpu"):
+        engine = new_engine(stock)
+        assert torch.is_autocast_enabled("cpu")
+    async with engine:
+        await assert_answers_as(engine, stock)

@@ -32,6 +32,7 @@ from kvgrove.models.loader import load_tokenizer
 from kvgrove.models.pretrained import load_pretrained
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.models.wrappers import without_autocast
 from kvgrove.outputs import EngineStats, Result, Score
 from kvgrove.params import BeamSearch, Sampling
 from kvgrove.request import Request
@@ -70,6 +71,7 @@ class Engine:
     An engine belongs to the event loop that enters it, and is entered once.
     """
 
+    @without_autocast()
     def __init__(
         self,
         model: Model,
@@ -151,6 +153,7 @@ class Engine:
         self._task: asyncio.Task[None] | None = None
 
     @classmethod
+    @without_autocast()
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str] | torch.nn.Module,
@@ -441,6 +444,7 @@ class Engine:
         """
         self._require_running()
         await self.adapters.load(checks.instance("name", name, str), folder)
+        self._weights.check_base_of(folder)
 
     async def unload_adapter(self, name: str) -> None:
         """Forget a name at once. The adapter's memory goes when its last request ends."""

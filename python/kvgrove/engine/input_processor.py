@@ -215,7 +215,7 @@ class InputProcessor:
         self, context: Prompt, continuations: Iterable[Any]
     ) -> tuple[Prompt, list[NDArray[np.int32]]]:
         """Return the continuations' tokens, and the context, which is tokenised if they need it."""
-        items = checks.items("continuations", continuations)
+        items = checks.values_of("continuations", continuations)
         if len(items) > _MAX_CONTINUATIONS:
             raise RequestTooLargeError(
                 f"there are {len(items):,} continuations, above the limit of {_MAX_CONTINUATIONS:,}"

@@ -19,6 +19,7 @@ from kvgrove.engine.offline_batch import OfflineBatch
 from kvgrove.engine.offline_engine import OfflineEngine
 from kvgrove.engine.weights import WeightSource
 from kvgrove.errors import ArgumentTypeError, EngineClosedError, KVGroveError
+from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result, Score
@@ -75,6 +76,10 @@ class LLM:
     @property
     def cache(self) -> KVCacheManager:
         return self._engine.cache
+
+    @property
+    def adapters(self) -> PeftCacheManager:
+        return self._engine.adapters
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -165,7 +170,7 @@ class LLM:
     ) -> list[Score]:
         """Return how likely each continuation is after one context, as `Engine.score` does."""
         self._require_unpaused()
-        given = checks.items("continuations", continuations)
+        given = checks.values_of("continuations", continuations)
         return self._thread.call(
             partial(self._engine.score, context, given, salt=salt, adapter=adapter)
         )
@@ -228,19 +233,19 @@ class LLM:
 
     def update_weights(
         self,
-        source: WeightSource | torch.nn.Module,
+        named_tensors: WeightSource | torch.nn.Module,
         *,
         model_id: str | None = None,
         running: Literal["continue", "recompute"] = "continue",
     ) -> None:
         """Replace weights between two steps and reset the cache, as `Engine.update_weights`."""
         self._thread.call(
-            partial(self._engine.update_weights, source, model_id=model_id, running=running)
+            partial(self._engine.update_weights, named_tensors, model_id=model_id, running=running)
         )
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str] | torch.nn.Module) -> None:
+    def load_adapter(self, name: str, folder: str | os.PathLike[str] | torch.nn.Module) -> None:
         """Load a LoRA adapter for prompts to name, as `Engine.load_adapter` does."""
-        self._thread.call(partial(self._engine.load_adapter, name, source))
+        self._thread.call(partial(self._engine.load_adapter, name, folder))
 
     def unload_adapter(self, name: str) -> None:
         """Forget an adapter's name. Its memory goes when its last request ends."""

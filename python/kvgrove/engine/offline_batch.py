@@ -10,6 +10,9 @@ from itertools import chain, islice, repeat
 from numbers import Number
 from typing import Any, TypeAlias
 
+import numpy as np
+import torch
+
 from kvgrove import checks
 from kvgrove.engine.engine_thread import EngineThread
 from kvgrove.engine.offline_engine import CheckedPrompt
@@ -25,6 +28,7 @@ _WINDOW_TOKENS = 1 << 23
 """A window of prompts that are not in memory already ends when it has reached either limit."""
 
 _CHECKED_AT_ONCE = 256
+_MAX_COPY_DEPTH = 8
 _END = object()
 
 
@@ -135,13 +139,35 @@ class OfflineBatch:
 
 def _is_many(value: object) -> bool:
     """Return whether a value has items of its own, unlike a text, a dict or a number."""
-    is_one = isinstance(value, str | bytes | bytearray | Mapping) or getattr(value, "ndim", 1) == 0
-    return isinstance(value, Iterable) and not is_one
+    is_one = isinstance(value, str | bytes | bytearray) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not is_one and not checks.is_keyed(value)
+
+
+def _copied(value: Any, depth: int = 0) -> Any:
+    """Copy the lists, dicts and arrays of an item, which a generator may fill anew for the next."""
+    if isinstance(value, torch.Tensor):
+        return checks.bounded("a tensor", value).detach().clone()
+    if isinstance(value, np.ndarray):
+        return checks.bounded("an array", value).copy()
+    if depth < _MAX_COPY_DEPTH and isinstance(value, dict):
+        return {key: _copied(item, depth + 1) for key, item in value.items()}
+    if depth < _MAX_COPY_DEPTH and isinstance(value, list | tuple):
+        is_flat = not value or isinstance(value[0], int | str)
+        return list(value) if is_flat else [_copied(item, depth + 1) for item in value]
+    return value
+
+
+def _read(values: Iterable[Any]) -> Iterator[Any]:
+    """Iterate over items that stay as they were when they were read."""
+    is_stored = isinstance(values, list | tuple | torch.Tensor | np.ndarray)
+    return iter(values) if is_stored else map(_copied, values)
 
 
 def _rows(name: str, prompts: Iterable[Any], options: Mapping[str, Any]) -> Iterator[Row]:
     """Give each prompt its options. Raise for a lone prompt, and for lists of other lengths."""
     advice = "put a single one in a list"
+    if checks.is_keyed(prompts):
+        advice += ", or pass one column of a table"
     if not _is_many(prompts):
         kind = "one Chat" if isinstance(prompts, Chat) else f"a {type(prompts).__name__}"
         raise ArgumentTypeError(f"{name} must be a list of prompts, not {kind}: {advice}")
@@ -151,11 +177,13 @@ def _rows(name: str, prompts: Iterable[Any], options: Mapping[str, Any]) -> Iter
             raise InvalidArgumentError(
                 f"{key} has {len(values)} items, but {name} has {len(prompts)}"
             )
-    first = list(islice(rest := iter(prompts), 1))
-    if first and (isinstance(first[0], Mapping | Number) or getattr(first[0], "ndim", 1) == 0):
+    first = list(islice(rest := _read(prompts), 1))
+    is_text = bool(first) and isinstance(first[0], str)  # NumPy's has no dimensions either.
+    is_scalar = bool(first) and not is_text and getattr(first[0], "ndim", 1) == 0
+    if is_scalar or (first and isinstance(first[0], Mapping | Number)):
         kind = "dicts, such as a chat's messages" if isinstance(first[0], Mapping) else "token ids"
         raise ArgumentTypeError(f"{name} must be a list of prompts, not of {kind}: {advice}")
-    columns = [iter(value) if key in lists else repeat(value) for key, value in options.items()]
+    columns = [_read(value) if key in lists else repeat(value) for key, value in options.items()]
     for prompt in chain(first, rest):
         row = prompt, *(next(column, _END) for column in columns)
         for key, value in zip(options, row[1:], strict=True):

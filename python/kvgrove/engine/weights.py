@@ -22,7 +22,7 @@ from kvgrove.errors import (
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.identity import is_plain, json_digest, tensor_digest, tensor_digests
 from kvgrove.models.protocol import Model
-from kvgrove.models.trainer import module_weights, read_weights
+from kvgrove.models.trainer import module_weights, read_weights, warn_of_other_base
 
 WeightSource = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 
@@ -96,6 +96,11 @@ class WeightsManager:
             is_module = isinstance(self._model, torch.nn.Module)
             return module_weights(named_tensors, self._model if is_module else None)
         return named_tensors
+
+    def check_base_of(self, adapter: object) -> None:
+        """Warn of a live adapter that was trained over other weights."""
+        if isinstance(adapter, torch.nn.Module) and isinstance(self._model, TransformersModel):
+            warn_of_other_base(adapter, self._model.stock)
 
     def update(self, cache: KVCacheManager, named_tensors: WeightSource, label: str | None) -> None:
         """Replace the weights and reset the cache. Call it where the model runs, between steps."""

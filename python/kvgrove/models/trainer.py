@@ -1,6 +1,8 @@
 """What an engine takes from a trainer's module: a model to copy, or the weights for an update."""
 
 import inspect
+import logging
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,9 +12,18 @@ import torch
 from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
 from kvgrove.models import peft_layers, wrappers
 from kvgrove.models.hooks import forward_hooks
+from kvgrove.models.identity import is_plain
 from kvgrove.models.quantized_layers import has_library_forward, has_quantized_layers
 from kvgrove.models.weights import is_streamed
 from kvgrove.models.wrappers import Unwrapper
+
+_log = logging.getLogger("kvgrove")
+
+_FORWARD_SETTING = re.compile(
+    r"rope|rotary|(^|_)act(ivation)?(_|$)|_eps|sliding_window|layer_types|softcap|multiplier"
+    r"|scal(e|ar|ing)|experts_per_tok|topk|(attention|key_value)_heads|attention_chunk_size"
+)
+"""Entries of a config that change answers but no weight's shape. Trainers change many others."""
 
 
 class Unwrapped(NamedTuple):
@@ -90,15 +101,65 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
     The exception is an iterable that runs the user's code, which is read only during the update.
     """
     if isinstance(source, torch.nn.Module):
-        return _require_all(module_weights(source, target), target)
+        pairs_of_module = _require_all(module_weights(source, target), target)
+        _require_same_settings(source, target)
+        return pairs_of_module
     pairs: Any = source.items() if isinstance(source, Mapping) else source
     if getattr(pairs, "gi_code", None) is torch.nn.Module.named_parameters.__code__:
         call = inspect.getgeneratorlocals(pairs)
         is_new = inspect.getgeneratorstate(pairs) == inspect.GEN_CREATED
         is_whole = is_new and call["recurse"] and not call["prefix"]
+        if is_whole:
+            _require_same_settings(call["self"], target)
         if is_whole and _hides_weights(call["self"]) and not peft_layers.peft_layers(target):
             return module_weights(call["self"], target)
     return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
+
+
+def warn_of_other_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Warn if a live adapter's layers have other base weights than `target`, by their first rows.
+
+    It is no error, as an adapter may be meant for another base. Sharded and quantized weights, and
+    those that hold a merged adapter, cannot be compared.
+    """
+    ours = dict(target.named_parameters(remove_duplicate=False))
+    for path, layer in peft_layers.peft_layers(source).items():
+        if not wrappers.is_a(layer, "peft.LoraLayer") or layer.merged:
+            continue
+        name = wrappers.plain_name(f"{path}.weight")
+        theirs: Any = getattr(layer.get_base_layer(), "weight", None)
+        own: Any = ours.get(name)
+        if not all(is_plain(each) and each.is_floating_point() for each in (own, theirs)):
+            continue
+        if own.shape != theirs.shape or has_quantized_layers(layer):
+            continue
+        coarser = max(own.dtype, theirs.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        own, theirs = (weight.detach()[0].to("cpu", coarser) for weight in (own, theirs))
+        if not torch.allclose(own, theirs, atol=1e-7):
+            _log.warning(
+                "the engine's %s is not the adapter's base weight, so answers will differ from the "
+                "PEFT model's. If the engine took that model with its adapter enabled, the adapter "
+                "now counts twice: make or update the engine inside disable_adapter()",
+                name,
+            )
+            return
+
+
+def _require_same_settings(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Refuse another model whose weights have the same shapes, such as one with other rotations."""
+    theirs, ours = _text_settings(source), _text_settings(target)
+    for name, value in ours.items():
+        if _FORWARD_SETTING.search(name) and theirs.get(name, value) != value:
+            raise InvalidArgumentError(
+                f"the module's config has {name}={theirs[name]!r}, but the engine's has {value!r}: "
+                "make a new engine, or pass the module's state_dict() to take only its weights"
+            )
+
+
+def _text_settings(module: torch.nn.Module) -> dict[str, Any]:
+    configs = (vars(part).get("config") for part in module.modules())
+    config: Any = next((each for each in configs if hasattr(each, "get_text_config")), None)
+    return {} if config is None else config.get_text_config().to_dict()
 
 
 def _require_all(

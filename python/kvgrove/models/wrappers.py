@@ -7,7 +7,8 @@ the libraries is imported: their classes are recognised by name.
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -38,6 +39,15 @@ _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks"),
     *("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"),
 )
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Turn off the caller's autocast, which would make a model's checks unlike its steps."""
+    with ExitStack() as stack:
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
 
 
 def is_a(value: object, name: str) -> bool:
