@@ -31,8 +31,6 @@ impl<O: Operands> Pass<'_, O> {
     const LANES: usize = O::Simd::LANES;
     /// The vectors of a column's scores.
     pub const GROUPS: usize = TILE / Self::LANES;
-    /// A dot product is summed in so many chains, so that a half always has two to overlap.
-    const CHAINS: usize = if Self::LANES == HALF { 2 } else { 1 };
 
     /// Adds a whole tile to `C` columns.
     #[inline(always)]
@@ -85,11 +83,8 @@ impl<O: Operands> Pass<'_, O> {
         queries: &[Vector<O>],
         scores: &mut [Vector<O>],
     ) {
-        if Self::LANES == HALF {
-            return self.score_in_place::<C, 1>(source, half, queries, scores);
-        }
-        for group in Self::groups(half).step_by(2) {
-            self.score_in_place::<C, 2>(source, group, queries, scores);
+        for group in Self::groups(half) {
+            self.score_in_place::<C>(source, group, queries, scores);
         }
     }
 
@@ -130,12 +125,13 @@ impl<O: Operands> Pass<'_, O> {
         half * (HALF / Self::LANES)..(half + 1) * (HALF / Self::LANES)
     }
 
-    /// Takes the dot products with the keys of `G` vectors of positions, from `first` on.
+    /// Takes the dot products with the keys of a group: one vector of positions. The even and the
+    /// odd words are summed apart, so that even one column has two chains to overlap.
     #[inline(always)]
-    fn score_in_place<const C: usize, const G: usize>(
+    fn score_in_place<const C: usize>(
         self,
         source: &mut InPlace<O>,
-        first: usize,
+        group: usize,
         queries: &[Vector<O>],
         scores: &mut [Vector<O>],
     ) {
@@ -143,31 +139,24 @@ impl<O: Operands> Pass<'_, O> {
         let stride = self.dims.query_len::<O>() * Self::LANES;
         let queries = &simd.lanes(queries)[..C * stride];
         let scores = &mut scores[..C * Self::GROUPS];
-        assert!(first + G <= Self::GROUPS);
-        let mut dots = [[[simd.splat(0.0); G]; 2]; C];
+        assert!(group < Self::GROUPS);
+        let mut dots = [[simd.splat(0.0); 2]; C];
         for piece in 0..self.dims.pieces {
-            source.before_turn(G * Self::LANES * PIECE_BYTES);
-            // SAFETY: the groups are in the tile, and the piece is in the head.
-            let keys = unsafe {
-                let keys = source.keys(first, piece);
-                [keys, if G > 1 { source.keys(first + 1, piece) } else { keys }]
-            };
-            for word in 0..O::PIECE_WORDS {
+            source.before_turn(Self::LANES * PIECE_BYTES);
+            // SAFETY: the group is in the tile, and the piece is in the head.
+            let keys = unsafe { source.keys(group, piece) };
+            for (word, &keys) in keys.as_ref().iter().enumerate() {
                 for (column, dots) in dots.iter_mut().enumerate() {
                     let index = column * stride + piece * O::PIECE_WORDS + word;
                     // SAFETY: a query has the words of all the pieces.
                     let query = simd.splat(unsafe { *queries.get_unchecked(index) });
-                    for (dot, keys) in dots[word % Self::CHAINS].iter_mut().zip(&keys) {
-                        *dot = operands.dot(keys.as_ref()[word], query, *dot);
-                    }
+                    dots[word % 2] = operands.dot(keys, query, dots[word % 2]);
                 }
             }
         }
         for (column, [even, odd]) in dots.into_iter().enumerate() {
-            for g in 0..G {
-                let dot = if Self::CHAINS > 1 { simd.add(even[g], odd[g]) } else { even[g] };
-                scores[column * Self::GROUPS + first + g] = simd.mul(dot, simd.splat(self.factor));
-            }
+            let score = simd.mul(simd.add(even, odd), simd.splat(self.factor));
+            scores[column * Self::GROUPS + group] = score;
         }
     }
 
@@ -183,25 +172,23 @@ impl<O: Operands> Pass<'_, O> {
         let (operands, simd) = (self.operands, self.operands.simd());
         let stride = self.dims.query_len::<O>() * Self::LANES;
         let queries = simd.lanes(queries)[..C * stride].as_ptr();
-        for chain in 0..Self::CHAINS {
-            source.before_loop(2 * Self::LANES * self.dims.pieces * PIECE_BYTES / Self::CHAINS);
+        for chain in 0..2 {
+            source.before_loop(Self::LANES * self.dims.pieces * PIECE_BYTES);
             let (mut dots, mut words) = ([[simd.splat(0.0); 2]; C], queries.wrapping_add(chain));
-            for keys in source.keys(pair).chunks_exact(Self::CHAINS) {
+            for keys in source.keys(pair).chunks_exact(2) {
                 let [a, b] = keys[chain];
                 for (column, dots) in dots.iter_mut().enumerate() {
                     // SAFETY: a query has as many words as a key.
                     let query = simd.splat(unsafe { *words.add(column * stride) });
                     *dots = [operands.dot(a, query, dots[0]), operands.dot(b, query, dots[1])];
                 }
-                words = words.wrapping_add(Self::CHAINS);
+                words = words.wrapping_add(2);
             }
             for (column, dots) in dots.into_iter().enumerate() {
                 let scores = &mut scores[column * Self::GROUPS + 2 * pair..][..2];
                 for (score, dot) in scores.iter_mut().zip(dots) {
-                    *score = if chain > 0 { simd.add(*score, dot) } else { dot };
-                    if chain + 1 == Self::CHAINS {
-                        *score = simd.mul(*score, simd.splat(self.factor));
-                    }
+                    let whole = simd.mul(simd.add(*score, dot), simd.splat(self.factor));
+                    *score = if chain == 0 { dot } else { whole };
                 }
             }
         }
