@@ -137,3 +137,12 @@ def test_an_adapter_that_would_count_twice_is_warned_of(dtype, caplog):
             (result,) = llm.generate([PROMPT], greedy(1), adapter="policy", progress=False)
         assert not caplog.text
         assert result.adapter_id == llm.adapters.keys["policy"]
+
+
+def test_an_engine_that_runs_the_layers_of_peft_says_so():
+    model = trained(tiny_model("llama"), lora())
+    with (
+        kg.LLM.from_pretrained(model, share_weights=True) as llm,
+        pytest.raises(kg.UnsupportedAdapterError, match="disable_adapter"),
+    ):
+        llm.load_adapter("policy", model)

@@ -30,6 +30,7 @@ from kvgrove.models.hf import TransformersModel, forward_packed
 from kvgrove.models.image_text import tower_paths
 from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedEmbedding, AdaptedForward, AdaptedModule, as_tuple
+from kvgrove.models.peft_layers import is_peft_layer
 from kvgrove.models.protocol import Model
 from kvgrove.models.quantized_layers import is_quantized
 from kvgrove.models.recurrent import Mixer
@@ -172,6 +173,11 @@ class LoRALayers:
         return name == "kv_b_proj" and "expand_kv" in vars(self._parts[parent])
 
     def _refusal(self, path: str, is_target: bool) -> str | None:
+        if is_peft_layer(self._parts[path]):
+            return (
+                "the engine runs PEFT's own layer there, with the adapters that it was made with "
+                "(make it inside disable_adapter(), or follow those with update_weights)"
+            )
         if not is_target:
             return f"it is a {type(self._parts[path]).__name__}"
         if self._is_folded(path):
