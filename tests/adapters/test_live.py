@@ -124,18 +124,16 @@ async def test_what_a_folder_could_not_say_is_refused():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_adapter_that_would_count_twice_is_warned_of(dtype, caplog):
+def test_an_adapter_that_would_count_twice_is_refused(dtype):
     model = trained(tiny_model("llama"), lora())
     with kg.LLM.from_pretrained(model, dtype=dtype) as llm:
-        llm.load_adapter("policy", model)
-        assert "counts twice" in caplog.text
-        caplog.clear()
+        with pytest.raises(kg.UnsupportedAdapterError, match="count twice"):
+            llm.load_adapter("policy", model)
         with model.disable_adapter():
             llm.update_weights(named_tensors=model)
         for _ in range(2):
             llm.load_adapter("policy", model)
             (result,) = llm.generate([PROMPT], greedy(1), adapter="policy", progress=False)
-        assert not caplog.text
         assert result.adapter_id == llm.adapters.keys["policy"]
 
 

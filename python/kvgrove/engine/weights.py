@@ -22,7 +22,7 @@ from kvgrove.errors import (
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.identity import is_plain, json_digest, tensor_digest, tensor_digests
 from kvgrove.models.protocol import Model
-from kvgrove.models.trainer import module_weights, read_weights, warn_of_other_base
+from kvgrove.models.trainer import module_weights, read_weights, require_same_base
 
 WeightSource = Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
 
@@ -98,9 +98,9 @@ class WeightsManager:
         return named_tensors
 
     def check_base_of(self, adapter: object) -> None:
-        """Warn of a live adapter that was trained over other weights."""
+        """Refuse a live adapter that was trained over other weights."""
         if isinstance(adapter, torch.nn.Module) and isinstance(self._model, TransformersModel):
-            warn_of_other_base(adapter, self._model.stock)
+            require_same_base(adapter, self._model.stock)
 
     def update(self, cache: KVCacheManager, named_tensors: WeightSource, label: str | None) -> None:
         """Replace the weights and reset the cache. Call it where the model runs, between steps."""

@@ -13,7 +13,7 @@ from kvgrove.engine.llm import LLM
 from kvgrove.engine.weights import sample_values
 from kvgrove.errors import EngineClosedError, UnsupportedAdapterError
 from kvgrove.models.identity import is_plain
-from kvgrove.models.wrappers import is_a
+from kvgrove.models.wrappers import is_a, reshard, saved_tensors
 from kvgrove.outputs import Result
 from kvgrove.params import BeamSearch, Sampling
 
@@ -78,8 +78,8 @@ class Policy:
 
     def _fingerprints(self) -> tuple[object, object]:
         """Return those of the weights that an update leaves out, and of those that it takes."""
-        # FSDP's `parameters` depend on whether a forward pass came last, but its state does not.
-        state = self._model.state_dict(keep_vars=True)
+        reshard(self._model)
+        state = saved_tensors(self._model)
         base = {name for name in state if self._adapter and not _in_adapter(self._model, name)}
         return (
             _fingerprint(value for name, value in state.items() if name in base),
@@ -87,9 +87,9 @@ class Policy:
         )
 
 
-def _fingerprint(values: Iterable[object]) -> object:
+def _fingerprint(values: Iterable[torch.Tensor]) -> object:
     """Use both torch's counters, which miss writes through `data`, and a sample of the values."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors = list(values)
     versions = [tensor._version for tensor in tensors if not tensor.is_inference()]  # noqa: SLF001
     sample = sample_values([tensor for tensor in tensors if is_plain(tensor)])
     return versions, [part.numpy().tobytes() for part in sample]

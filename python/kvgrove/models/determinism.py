@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def id_suffix() -> str:
     """Keep stores and connectors from serving blocks that were summed in another order."""
-    return "+deterministic-" + cpu_arithmetic(cpu_isas()[0]).replace(" ", "-")
+    # torch computes the rotary angles.
+    parts = "+deterministic", *cpu_arithmetic(cpu_isas()[0]).split(), torch.__version__
+    return "-".join(parts)
 
 
 def refuse_device(device: torch.device) -> None:

@@ -1,7 +1,6 @@
 """What an engine takes from a trainer's module: a model to copy, or the weights for an update."""
 
 import inspect
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -9,15 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvgrove.errors import InvalidArgumentError, UnsupportedModelError
+from kvgrove.errors import InvalidArgumentError, UnsupportedAdapterError, UnsupportedModelError
 from kvgrove.models import peft_layers, wrappers
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import is_plain
 from kvgrove.models.quantized_layers import has_library_forward, has_quantized_layers
 from kvgrove.models.weights import is_streamed
 from kvgrove.models.wrappers import Unwrapper
-
-_log = logging.getLogger("kvgrove")
 
 _FORWARD_SETTING = re.compile(
     r"rope|rotary|(^|_)act(ivation)?(_|$)|_eps|sliding_window|layer_types|softcap|multiplier"
@@ -116,11 +113,10 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
     return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
 
 
-def warn_of_other_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
-    """Warn if a live adapter's layers have other base weights than `target`, by their first rows.
+def require_same_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Refuse a live adapter whose layers have other base weights, judging by their first rows.
 
-    It is no error, as an adapter may be meant for another base. Sharded and quantized weights, and
-    those that hold a merged adapter, cannot be compared.
+    Sharded and quantized weights, and those that hold a merged adapter, cannot be compared.
     """
     ours = dict(target.named_parameters(remove_duplicate=False))
     for path, layer in peft_layers.peft_layers(source).items():
@@ -133,16 +129,17 @@ def warn_of_other_base(source: torch.nn.Module, target: torch.nn.Module) -> None
             continue
         if own.shape != theirs.shape or has_quantized_layers(layer):
             continue
-        coarser = max(own.dtype, theirs.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        dtypes = {own.dtype, theirs.dtype}
+        coarser = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        is_rounded_twice = dtypes == {torch.float16, torch.bfloat16}
+        tolerance = torch.finfo(coarser).eps if is_rounded_twice else 1e-5
         own, theirs = (weight.detach()[0].to("cpu", coarser) for weight in (own, theirs))
-        if not torch.allclose(own, theirs, atol=1e-7):
-            _log.warning(
-                "the engine's %s is not the adapter's base weight, so answers will differ from the "
-                "PEFT model's. If the engine took that model with its adapter enabled, the adapter "
-                "now counts twice: make or update the engine inside disable_adapter()",
-                name,
+        if not torch.allclose(own, theirs, rtol=tolerance, atol=1e-7):
+            raise UnsupportedAdapterError(
+                f"the engine's {name} is not the adapter's base weight. If the engine took the "
+                "model with its adapter enabled, that would count twice: make or update the engine "
+                "inside disable_adapter(). For another base, load the adapter's saved folder"
             )
-            return
 
 
 def _require_same_settings(source: torch.nn.Module, target: torch.nn.Module) -> None:

@@ -75,6 +75,16 @@ def gather(tensor: Any) -> torch.Tensor:
     return whole
 
 
+def reshard(module: torch.nn.Module) -> None:
+    """Drop what FSDP's last forward pass left gathered, as `state_dict` does.
+
+    Those weights may be in a lower precision, and on some ranks only.
+    """
+    for part in module.modules():
+        if is_a(part, "torch.FSDPModule"):
+            type(part).reshard(part)  # type: ignore[attr-defined]
+
+
 def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the tensors of `state_dict` without calling it, which unpacks bitsandbytes' own."""
     return {
@@ -122,11 +132,7 @@ class Unwrapper:
                     "FullyShardedDataParallel has flattened the weights: shard the model with "
                     "fully_shard, or give update_weights its full state_dict()"
                 )
-        for part in module.modules():
-            # A forward pass leaves some weights gathered, perhaps in a lower precision and on some
-            # ranks only. `state_dict` drops those in the same way.
-            if is_a(part, "torch.FSDPModule"):
-                type(part).reshard(part)  # type: ignore[attr-defined]
+        reshard(module)
         return self._view(module)
 
     def _view(self, part: torch.nn.Module) -> torch.nn.Module:

@@ -84,7 +84,7 @@ pub struct Step {
     pub(crate) pool: Arc<Pool>,
     /// One history for each row, then one for each token of a tree.
     pub(crate) histories: Vec<History>,
-    /// Each token's position in its row.
+    /// Each token's position in its own history, where a draft follows its ancestors.
     pub(crate) positions: Vec<usize>,
     /// A token does not see the positions from the sink tokens up to its entry.
     pub(crate) window_starts: Vec<usize>,

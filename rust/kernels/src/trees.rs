@@ -100,7 +100,8 @@ impl Step {
             let (hidden, mut end) = (window.hidden(position), start + mask.count_ones() as usize);
             // If the mask leaves out the ancestors behind the window, the others keep their places.
             let mut gap = hidden.start.saturating_sub(start)..hidden.end.saturating_sub(start);
-            if !gap.is_empty() && end + gap.len() == position + 1 {
+            let omits_hidden = !gap.is_empty() && end + gap.len() == position + 1;
+            if omits_hidden {
                 (end, self.window_starts[token]) = (position + 1, hidden.end);
             } else {
                 (gap, self.window_starts[token]) = (0..0, hidden.end.min(start));

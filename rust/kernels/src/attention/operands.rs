@@ -69,6 +69,9 @@ pub(super) trait Operands: Copy + Sync {
 }
 
 /// Vector `j` has, in its quad `i`, the piece of row `4 * i + j`.
+///
+/// # Safety
+/// As for [`Operands::keys`].
 #[inline(always)]
 unsafe fn load_pieces<S: Simd>(simd: S, rows: &[*const u8], offset: usize) -> [S::Vector; 4] {
     let mut pieces = [simd.splat(0.0); 4];

@@ -3,7 +3,7 @@
 //! This is all of attention's arithmetic. Each of a column's sums runs in lanes of its own, in the
 //! order of the dims or of the positions, and a position that it does not see adds exactly 0. Its
 //! reference moves only between two halves of a tile. So its bits depend neither on the other
-//! columns nor on how the tile is read.
+//! columns nor on how the tile is read. That takes finite values, since 0 times NaN is NaN.
 
 use std::ops::Range;
 

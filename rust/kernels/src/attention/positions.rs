@@ -31,7 +31,7 @@ impl Positions {
         self.0[0].len() + self.0[1].len()
     }
 
-    /// Cuts each range into pieces of up to `tiles` tiles. The two pieces at the gap stay together.
+    /// Cuts each range into parts of up to `tiles` tiles. The two parts at the gap stay together.
     pub fn parts(mut self, tiles: usize) -> impl Iterator<Item = Self> {
         let take = move |range: &mut Range<usize>| {
             let cut = range.end.min((range.start / TILE + tiles) * TILE);

@@ -23,7 +23,7 @@ pub(super) struct Reader<O: Operands> {
 type Widen<S> = unsafe fn(S, &Rows, usize, [*const u8; 2], usize, &mut [f32]);
 
 impl<O: Operands> Reader<O> {
-    /// The pages must hold `O::Element`.
+    /// For pages that hold `O::Element`, if their heads fit.
     pub fn direct(operands: O, format: LayerFormat) -> Option<Self> {
         O::fit(format.key_dim, format.value_dim).then(|| {
             let dims = Dims::new::<O>(format.key_dim, format.value_dim);
@@ -35,6 +35,8 @@ impl<O: Operands> Reader<O> {
 impl<S: Simd> Reader<Floats<S>> {
     /// Reads heads of any size from pages of `E`, padded with zeros.
     pub fn widening<E: Element>(simd: S, format: LayerFormat) -> Self {
+        /// # Safety
+        /// `dim` elements must be readable at `offset` in each row.
         unsafe fn widen<S: Simd, E: Element>(
             simd: S,
             rows: &Rows,

@@ -9,7 +9,8 @@
 //! - In a deterministic pool there are at most two, and the second resumes the state of the first.
 //!   So the bits are those of a single task.
 //!
-//! A learned sink joins the sum at the end, and so only once.
+//! The reference is FlashAttention's running maximum, except that it may lag behind. A learned sink
+//! joins the sum at the end, and so only once.
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;

@@ -82,7 +82,7 @@ impl Schedule {
         // Shared segments come first, so that the tokens of a run always have equally many parts
         // so far.
         for segment in step.segments.iter().rev() {
-            for tokens in pieces(segment.tokens.clone(), (MAX_COLUMNS / group).max(1)) {
+            for tokens in split(segment.tokens.clone(), (MAX_COLUMNS / group).max(1)) {
                 let run = Queries::new(step, segment, tokens);
                 let max_heads = (MAX_COLUMNS / (run.tokens.len() * group)).clamp(1, format.heads);
                 let cuts = (head_cost(&run) * max_heads).div_ceil(share).max(1);
@@ -94,10 +94,10 @@ impl Schedule {
                 let mut part = parts[run.tokens.start];
                 for positions in run.positions.clone().parts(length.div_ceil(TILE)) {
                     let queries = Queries { positions, ..run.clone() };
-                    // Rounding up avoids splitting a piece that is only just over its share.
+                    // Rounding up avoids splitting a part that is only just over its share.
                     let heads = share.div_ceil(head_cost(&queries)).min(max_heads);
                     let tasks = &mut phases[if is_deterministic { part } else { 0 }];
-                    for kv_heads in pieces(0..format.heads, heads) {
+                    for kv_heads in split(0..format.heads, heads) {
                         tasks.push(Task { queries: queries.clone(), kv_heads, part });
                     }
                     part += 1;
@@ -114,8 +114,8 @@ impl Schedule {
     }
 }
 
-/// `range` in pieces of `length`, of which the last may be shorter.
-fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+/// `range` in ranges of `length`, of which the last may be shorter.
+fn split(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
     let end = range.end;
     range.step_by(length).map(move |start| start..end.min(start + length))
 }

@@ -110,18 +110,33 @@ impl Dims {
     }
 }
 
-/// Rows that have a head of `dims` at `offsets`, for K and for V.
+/// One head of a tile, where it lies.
 #[derive(Clone, Copy)]
 pub(super) struct InPlace<'a, O> {
-    pub operands: O,
-    pub dims: Dims,
-    pub rows: &'a [Rows; 2],
-    pub offsets: [usize; 2],
+    operands: O,
+    dims: Dims,
+    rows: &'a [Rows; 2],
+    offsets: [usize; 2],
     /// The next byte to prefetch.
-    pub ahead: *const u8,
+    ahead: *const u8,
+    /// Whether this pass prefetches only half as much as it reads, and another one the rest.
+    is_halved: bool,
 }
 
-impl<O: Operands> InPlace<'_, O> {
+impl<'a, O: Operands> InPlace<'a, O> {
+    /// # Safety
+    /// A head of `dims` must be readable at `offsets` in the rows of K, and of V, while this lives.
+    #[inline(always)]
+    pub unsafe fn new(operands: O, dims: Dims, rows: &'a [Rows; 2], offsets: [usize; 2]) -> Self {
+        Self { operands, dims, rows, offsets, ahead: rows[0][0], is_halved: false }
+    }
+
+    /// Has it prefetch from `ahead` on, as it is read.
+    #[inline(always)]
+    pub fn prefetching(self, ahead: *const u8, is_halved: bool) -> Self {
+        Self { ahead, is_halved, ..self }
+    }
+
     /// # Safety
     /// `group` must be below `TILE / LANES`, and `piece` below `Dims::pieces`.
     #[inline(always)]
@@ -138,7 +153,14 @@ impl<O: Operands> InPlace<'_, O> {
 impl<O: Operands> Values<O> for InPlace<'_, O> {
     #[inline(always)]
     fn before_turn(&mut self, bytes: usize) {
-        prefetch(self.ahead, bytes);
+        if bytes.is_multiple_of(CACHE_LINE_BYTES) && !self.is_halved {
+            prefetch(self.ahead, bytes);
+            return self.ahead = self.ahead.wrapping_add(bytes);
+        }
+        // Prefetching a line twice costs as much as fetching two.
+        let skipped = self.ahead.addr().wrapping_neg() % CACHE_LINE_BYTES;
+        let bytes = bytes >> u8::from(self.is_halved);
+        prefetch(self.ahead.wrapping_add(skipped), bytes.saturating_sub(skipped));
         self.ahead = self.ahead.wrapping_add(bytes);
     }
 

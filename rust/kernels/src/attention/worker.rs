@@ -19,7 +19,8 @@ const MAX_PACKED_COLUMNS: usize = 6;
 /// In place, prefetches run this far ahead of the loads. Less does not hide the memory's latency.
 const PREFETCH_DISTANCE_BYTES: usize = 8192;
 
-/// Consecutive heads of a tile. Pairs are of K and V.
+/// Consecutive heads of a tile, each of which is readable and has the reader's dims. They are made
+/// only from a checked step's slots, or from a worker's own memory. Pairs are of K and V.
 struct Heads<'a> {
     /// Those of head 0.
     rows: &'a [Rows; 2],
@@ -29,6 +30,13 @@ struct Heads<'a> {
     range: Range<usize>,
     /// The first head's first column.
     column: usize,
+}
+
+impl Heads<'_> {
+    #[inline(always)]
+    fn offsets(&self, i: usize) -> [usize; 2] {
+        self.head_strides.map(|stride| (self.range.start + i) * stride)
+    }
 }
 
 /// A thread's working memory.
@@ -240,7 +248,6 @@ macro_rules! with_columns {
 }
 
 impl<O: Operands> Sums<'_, O> {
-    /// The rows must have heads of the pass's dims.
     #[inline(never)]
     fn add(&mut self, heads: &Heads) {
         let operands = self.pass.operands;
@@ -263,14 +270,14 @@ impl<O: Operands> Sums<'_, O> {
         }
     }
 
-    /// One head of a side. Its prefetches follow the order of memory: all K, all V, the next half.
+    /// One head, for the pass over a side whose columns begin at `first`. Its prefetches follow the
+    /// order of memory: all K, all V, the next half.
     #[inline(always)]
     fn in_place<'t>(
         &self,
         heads: &Heads<'t>,
-        half: usize,
-        side: usize,
-        i: usize,
+        [half, side, i]: [usize; 3],
+        first: usize,
     ) -> InPlace<'t, O> {
         let (count, Pass { operands, dims, .. }) = (heads.range.len(), self.pass);
         let (mut ahead, mut plane) = (i + self.heads_ahead.min(2 * count), 2 * half + side);
@@ -280,8 +287,10 @@ impl<O: Operands> Sums<'_, O> {
         let (half, side) = (plane / 2, plane % 2);
         let start = if half < 2 { heads.rows[side][half * HALF] } else { heads.next[side][0] };
         let ahead = start.wrapping_add((heads.range.start + ahead) * heads.head_strides[side]);
-        let offsets = heads.head_strides.map(|stride| (heads.range.start + i) * stride);
-        InPlace { operands, dims, rows: heads.rows, offsets, ahead }
+        let ahead = ahead.wrapping_add(if first > 0 { self.half_bytes[side] / 2 } else { 0 });
+        // SAFETY: that is what `Heads` promises.
+        let head = unsafe { InPlace::new(operands, dims, heads.rows, heads.offsets(i)) };
+        head.prefetching(ahead, self.masks.len() > MAX_COLUMNS_IN_PLACE / 2)
     }
 
     /// The first column and the width of each pass over a head in place.
@@ -297,7 +306,7 @@ impl<O: Operands> Sums<'_, O> {
         let (pass, groups) = (self.pass, Pass::<O>::GROUPS);
         for i in 0..heads.range.len() {
             for (first, width) in self.passes() {
-                let source = &mut self.in_place(heads, half, 0, i);
+                let source = &mut self.in_place(heads, [half, 0, i], first);
                 let column = heads.column + i * self.masks.len() + first;
                 let queries = &self.queries[column * pass.dims.query_len::<O>()..];
                 let scores = &mut self.scores[column * groups..];
@@ -323,7 +332,7 @@ impl<O: Operands> Sums<'_, O> {
             }
             let Some(i) = i.checked_sub(1) else { continue };
             for (first, width) in self.passes() {
-                let source = &mut self.in_place(heads, half, 1, i);
+                let source = &mut self.in_place(heads, [half, 1, i], first);
                 let column = column - count + first;
                 let weights = &self.scores[column * groups..];
                 let states = &mut self.states[column * len..];
@@ -339,9 +348,9 @@ impl<O: Operands> Sums<'_, O> {
         let (pass, count) = (self.pass, self.masks.len());
         let passes = count.div_ceil(MAX_PACKED_COLUMNS);
         for i in 0..heads.range.len() {
-            let from = self.in_place(heads, 0, 0, i);
+            let (from, offsets) = (self.in_place(heads, [0, 0, i], 0), heads.offsets(i));
             let ahead = [(0, 0), (1, 0), (0, 1), (1, 1)].map(|(side, half)| {
-                (heads.next[side][half].wrapping_add(from.offsets[side]), self.half_bytes[side])
+                (heads.next[side][half].wrapping_add(offsets[side]), self.half_bytes[side])
             });
             self.packed.fill(&from, ahead, passes);
             let mut first = 0;
