@@ -25,7 +25,7 @@ mod window;
 mod write;
 
 pub use attention::Scoring;
-pub use dense::{Adapters, DecoderLayer, Factors, LayerWeights, Matrix, Norm, Rotation};
+pub use dense::{Adapters, DecoderLayer, Factors, LayerWeights, Linear, Matrix, Norm, Rotation};
 pub use element::Dtype;
 pub use error::InvalidArgument;
 pub use forward::{Stage, forward};

@@ -69,7 +69,7 @@ fn run_on<M: Multiplier>(product: &Product, multiplier: M) {
             }
         },
     );
-    product.run(&FloatPasses { product, multiplier, runs }, FloatPasses::<M>::PAIR_BYTES);
+    product.divide(&FloatPasses { product, multiplier, runs }, FloatPasses::<M>::PAIR_BYTES);
 }
 
 struct FloatPasses<'a, M: Multiplier> {

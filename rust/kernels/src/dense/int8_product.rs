@@ -56,7 +56,7 @@ impl ByteKernel for Product<'_> {
             },
         );
         let passes = Int8Passes { product: &self, dot, groups };
-        Product::run(&self, &passes, Int8Passes::<D>::STEP_BYTES);
+        self.divide(&passes, Int8Passes::<D>::STEP_BYTES);
     }
 }
 

@@ -4,17 +4,22 @@
 //! Activations are rows of `f32`, taken a *block* at a time so that they stay in the cache from one
 //! product to the next. A row's result never depends on the other rows, nor on the threads.
 
+mod float_product;
+mod int8_product;
 mod layer;
 mod lora;
 mod matrix;
 mod multipliers;
+mod panels;
+mod product;
+mod rounding;
 mod rows;
 #[cfg(test)]
 mod tests;
 
 pub use layer::{DecoderLayer, LayerWeights, Rotation};
 pub use lora::{Adapters, Factors};
-pub use matrix::Matrix;
+pub use matrix::{Linear, Matrix};
 pub use rows::Norm;
 
 use crate::threads;

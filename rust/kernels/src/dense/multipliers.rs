@@ -36,11 +36,11 @@ pub(super) trait Multiplier: Copy + Sync {
     );
 }
 
-/// Widens weights of `E` to `f32` as it loads them.
+/// Widens weights of `E` to `f32` as it loads them. A word of a panel may be a pair of them.
 #[derive(Clone, Copy)]
-pub(super) struct Widening<S, E>(pub S, pub PhantomData<fn() -> E>);
+pub(super) struct Widening<S, E, const IS_PAIRED: bool>(pub S, pub PhantomData<fn() -> E>);
 
-impl<S: Simd, E: Element> Multiplier for Widening<S, E> {
+impl<S: Simd, E: Element, const IS_PAIRED: bool> Multiplier for Widening<S, E, IS_PAIRED> {
     type Simd = S;
     type Weight = E;
     type Input = f32;
@@ -72,8 +72,12 @@ impl<S: Simd, E: Element> Multiplier for Widening<S, E> {
         for half in 0..2 {
             // SAFETY: the caller vouches for both chunks.
             let (a, b) = unsafe {
-                let second = weights.add(2 * S::LANES);
-                (E::load_half(simd, weights, half), E::load_half(simd, second, half))
+                if IS_PAIRED {
+                    let second = weights.add(2 * S::LANES);
+                    (E::load_half(simd, weights, half), E::load_half(simd, second, half))
+                } else {
+                    E::load_chunk(simd, weights.add(half * 2 * S::LANES)).into()
+                }
             };
             for (sums, run) in sums.iter_mut().zip(runs) {
                 let x = simd.splat(run[2 * pair + half]);

@@ -31,7 +31,9 @@ pub(super) enum Format {
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub(super) struct Line(#[expect(dead_code, reason = "read through pointers")] [u8; CACHE_LINE_BYTES]);
+pub(super) struct Line(
+    #[expect(dead_code, reason = "read through pointers")] [u8; CACHE_LINE_BYTES],
+);
 
 const EMPTY: Line = Line([0; CACHE_LINE_BYTES]);
 
@@ -99,7 +101,8 @@ impl Panels {
 
     /// Fills `out`, which is aligned, with the weights of outputs from `first` on.
     pub fn read(&self, first: usize, dtype: Dtype, out: &mut [u8], isa: Isa, threads: usize) {
-        let (format, width, out_bytes) = (self.format, self.width, self.inputs * dtype.size_bytes());
+        let (format, width, out_bytes) =
+            (self.format, self.width, self.inputs * dtype.size_bytes());
         let (head, rest) = out.split_at_mut(out.len().min((width - first % width) * out_bytes));
         let pieces: Vec<_> = [head].into_iter().chain(rest.chunks_mut(width * out_bytes)).collect();
         let panels = (first / width..first / width + pieces.len()).zip(pieces);

@@ -50,7 +50,7 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    /// Moves on by the `step_bytes` that `Product::run` was given.
+    /// Moves on by the `step_bytes` that `Product::divide` was given.
     #[inline(always)]
     pub fn advance<const PREFETCHES: bool>(&mut self, step_bytes: usize) {
         if PREFETCHES {
@@ -68,8 +68,8 @@ impl Product<'_> {
         (0..passes).map(|pass| rows * pass / passes..rows * (pass + 1) / passes).collect()
     }
 
-    pub fn run<P: Passes>(&self, passes: &P, step_bytes: usize) {
-        let (Self { panels, rows, .. }, columns) = (*self, &self.out.columns);
+    pub fn divide<P: Passes>(&self, passes: &P, step_bytes: usize) {
+        let Self { panels, rows, out: Output { ref columns, .. }, .. } = *self;
         let first = columns.start / panels.width;
         let count = columns.end.div_ceil(panels.width) - first;
         let cost = rows * panels.inputs * columns.len();
@@ -97,7 +97,7 @@ impl Product<'_> {
     /// Stores the sums of one of a pass's rows, as far as they are wanted.
     #[inline(always)]
     pub fn store(&self, pass: &Pass, row: usize, sums: &[f32]) {
-        let (Output { start, dtype, ref columns }, first) = (self.out, pass.first_column);
+        let (&Output { start, dtype, ref columns }, first) = (&self.out, pass.first_column);
         let wanted = first.max(columns.start)..columns.end.min(first + sums.len());
         let index = (pass.first_row + row) * columns.len() + wanted.start - columns.start;
         // SAFETY: these columns of this row are in the result, and belong to this pass.

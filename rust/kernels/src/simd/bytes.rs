@@ -177,7 +177,8 @@ mod x86 {
         unsafe fn load(self, from: *const u8) -> [__m256i; 2] {
             // SAFETY: the caller vouches for the memory, and `self` for the instructions.
             unsafe {
-                let signed = _mm256_xor_si256(_mm256_loadu_si256(from.cast()), _mm256_set1_epi8(-128));
+                let signed =
+                    _mm256_xor_si256(_mm256_loadu_si256(from.cast()), _mm256_set1_epi8(-128));
                 [signed, _mm256_abs_epi8(signed)]
             }
         }

@@ -9,6 +9,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bytes;
 pub(crate) mod math;
 mod portable;
 
@@ -17,6 +18,7 @@ use half::f16;
 use crate::fp8::Fp8;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::{Avx512, Bf16Dot};
+pub(crate) use bytes::{ByteDot, ByteKernel};
 pub(crate) use portable::Portable;
 
 pub(crate) const CACHE_LINE_BYTES: usize = 64;
