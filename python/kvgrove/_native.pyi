@@ -423,9 +423,19 @@ _Stack: TypeAlias = (
 class CpuLinear:
     """A packed copy of linear layers that take one input, with their outputs side by side."""
 
-    def __new__(cls, linears: list[_Linear], isa: str, threads: int) -> CpuLinear: ...
-    def apply(self, x: torch.Tensor, threads: int) -> NDArray[np.integer[Any]]:
-        """From `[rows, inputs]` to the bits of `[rows, 1, outputs]`, in the weight's dtype."""
+    def __new__(
+        cls, linears: list[_Linear], isa: str, threads: int, is_int8: bool = False
+    ) -> CpuLinear: ...
+    def apply(self, part: int, x: torch.Tensor, threads: int) -> NDArray[np.integer[Any]]:
+        """From `[rows, inputs]` to the bits of one layer's `[rows, 1, outputs]`, in its dtype."""
+
+    def set_weight(self, part: int, weight: torch.Tensor, threads: int) -> None: ...
+    def set_bias(self, part: int, bias: torch.Tensor) -> None: ...
+    def weight(self, part: int, threads: int) -> NDArray[np.integer[Any]]:
+        """The bits of one layer's `[outputs, 1, inputs]`."""
+
+    def rows(self, part: int, rows: NDArray[np.int64]) -> NDArray[np.integer[Any]]:
+        """Some rows of `weight`."""
 
 @final
 class CpuDecoderLayer:

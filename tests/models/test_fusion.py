@@ -136,13 +136,7 @@ def patched_function(_, monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", torch.neg)
 
 
-def short_of_memory(_, monkeypatch):
-    monkeypatch.setattr(cpu_linear, "free_bytes", lambda _: 1 << 20)
-
-
-@pytest.mark.parametrize(
-    "change", [hooked, patched, replaced, patched_class, patched_function, short_of_memory]
-)
+@pytest.mark.parametrize("change", [hooked, patched, replaced, patched_class, patched_function])
 def test_a_changed_model_runs_its_own_code(change, monkeypatch):
     stock = stock_model()
     change(stock, monkeypatch)

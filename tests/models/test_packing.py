@@ -49,9 +49,10 @@ def test_new_weights_are_packed_again(family):
     assert_stock_logits(model, new, 20)
 
 
-def test_nothing_is_packed_where_memory_is_short(monkeypatch):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_a_second_copy_needs_room(is_shared, monkeypatch):
     monkeypatch.setattr(cpu_linear, "free_bytes", lambda _: 4 << 20)
     stock = large_model("granite")
-    model, _ = load(stock)
-    assert packed_layers(model.module) == 0
+    model, _ = load(stock, share_weights=is_shared)
+    assert packed_layers(model.module) == (0 if is_shared else 8)
     assert_stock_logits(model, stock, 20)

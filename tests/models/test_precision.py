@@ -150,8 +150,8 @@ def test_the_check_sees_a_cast_that_changes_what_a_layer_does():
 
 
 def test_the_check_sees_a_fault_in_packed_layers(monkeypatch):
-    stock = cpu_linear.weight_and_bias
-    monkeypatch.setattr(cpu_linear, "weight_and_bias", lambda part: (2 * stock(part)[0], None))
+    stock = cpu_linear.as_rows
+    monkeypatch.setattr(cpu_linear, "as_rows", lambda *result: 2 * stock(*result))
     with pytest.raises(kg.UnsupportedModelError, match="on the paged cache differ"):
         new_engine(tiny_model("gpt2", hidden_size=128, num_hidden_layers=1))
 

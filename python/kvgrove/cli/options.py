@@ -47,6 +47,7 @@ def declare_model(add: Callable[..., object]) -> None:
         default="auto",
         help="(default: auto, which is what is fast)",
     )
+    add("--quantization", choices=["int8"], help="round the weights at load, on the CPU")
     add("--deterministic", action="store_true", help="give the same bits whatever else runs")
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
 
@@ -120,6 +121,7 @@ def load_engine(
         revision=args.revision,
         language_model_only=args.language_model_only,
         deterministic=args.deterministic,
+        quantization=args.quantization,
         tokenizer=args.tokenizer,
         processor_kwargs=args.mm_processor_kwargs,
         chat_template=args.chat_template,

@@ -147,6 +147,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16"],
         help="of the model (default: the config's, or else bfloat16)",
     )
+    add("--quantization", choices=["int8"], help="also show what the weights take, rounded so")
     add("--kv-dtype", choices=["fp8"], help="store K and V in a byte each (default: as --dtype)")
     add(
         "--tokens-per-block",
@@ -181,6 +182,9 @@ def plan(args: argparse.Namespace) -> None:
         raise InvalidArgumentError(
             f"--memory is {counted(memory, 'byte')}, but a sequence of one token takes {least:,}"
         )
+    notes = footprint.notes
+    if args.quantization:
+        notes += (_weights_note(args.model, footprint.dtype),)
     result = Plan(
         model=args.model,
         memory_bytes=memory,
@@ -194,9 +198,16 @@ def plan(args: argparse.Namespace) -> None:
         max_context=footprint.max_context,
         max_length=costs.longest(memory - _extra_state_bytes(costs)),
         rows=[_row(costs, length, memory) for length in _lengths(asked, footprint.max_context)],
-        notes=footprint.notes,
+        notes=notes,
     )
     terminal.write(f"{result.as_json() if args.json else result.as_text()}\n")
+
+
+def _weights_note(model: str, dtype: str) -> str:
+    from kvgrove.models.footprint import weight_bytes
+
+    plain, rounded = map(format_bytes, weight_bytes(model, dtype))
+    return f"The weights take {rounded} with int8, and {plain} without. The cache is the same."
 
 
 def _length(text: str) -> int:

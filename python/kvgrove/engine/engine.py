@@ -162,6 +162,7 @@ class Engine:
         model_id: str | None = None,
         language_model_only: bool = False,
         deterministic: bool = False,
+        quantization: str | None = None,
         tokenizer: Any = None,
         processor: Any = None,
         processor_kwargs: Mapping[str, Any] | None = None,
@@ -186,6 +187,7 @@ class Engine:
         `share_weights` saves the memory of the copy. Call `update_weights` after any change then.
         `model_id` labels the weights. Stores need it for a model with hooks or patches.
         `deterministic` makes a request's logits the same, bit for bit, whatever else runs.
+        `quantization="int8"` rounds the linear layers' weights at load, on the CPU.
         `language_model_only` leaves out the vision tower of an image-text model. Otherwise
         images go through `processor`, by default the checkpoint's, with `processor_kwargs`.
 
@@ -205,6 +207,7 @@ class Engine:
             is_stored=bool(stores) or connector is not None,
             language_model_only=language_model_only,
             deterministic=deterministic,
+            quantization=quantization,
             tokenizer=tokenizer,
             processor=processor,
             processor_kwargs=processor_kwargs,

@@ -25,7 +25,6 @@ from kvgrove.kernels.cpu import CpuStepKernels
 from kvgrove.models import lora
 from kvgrove.models.cpu_linear import (
     PackedWeights,
-    has_room,
     is_packable,
     is_plain_linear,
     max_rows,
@@ -54,7 +53,7 @@ def can_fuse(module: "PreTrainedModel") -> bool:
     if not is_llama_like(module):
         return False
     linears = [part for layer in cast(Any, module).model.layers for part in _linears(layer)]
-    return all(map(is_packable, linears)) and has_room(linears)
+    return all(map(is_packable, linears))
 
 
 def is_llama_like(module: "PreTrainedModel") -> bool:
@@ -106,7 +105,9 @@ class FusedModel:
             [f"model.layers.{index}.{path}" for path in _LINEARS]
             for index in range(len(self._layers))
         ]
-        self.max_tokens = sys.maxsize if is_deterministic else max_rows(self._dtype)
+        self.max_tokens = (
+            sys.maxsize if is_deterministic or weights.is_int8 else max_rows(self._dtype)
+        )
         """A larger step is faster in the module's own code."""
 
         self._native = list(map(self._packed, self._layers))

@@ -91,8 +91,7 @@ class PackedWeights:
                 is_always = is_deterministic or self.is_int8
                 vars(part)["forward"] = PackedForward(part, *self._places[part], is_always)
             elif self.is_int8 and self._replaces:
-                for weight in int8.grouped_experts(part):
-                    self.experts(weight, bool(part.is_transposed))
+                self._round_experts(part)
         self._trim()
 
     def refresh(self) -> None:
@@ -112,6 +111,10 @@ class PackedWeights:
         finally:
             for weight in self._replaced:
                 weight.keeps_reads = False
+
+    def _round_experts(self, part: Any) -> None:
+        for weight in int8.grouped_experts(part):
+            self.experts(weight, part.is_transposed)
 
     def _gains(self, linear: torch.nn.Module, is_deterministic: bool) -> bool:
         weight = linear.get_parameter("weight")

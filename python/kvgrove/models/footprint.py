@@ -18,7 +18,8 @@ from kvgrove.layers import Indexer, Layer, Recurrent, token_bytes
 from kvgrove.models.config_fields import context_from_fields, layers_from_fields, text_fields
 from kvgrove.models.hf import redirect
 from kvgrove.models.image_text import auto_class
-from kvgrove.models.loader import checking, locate, reading
+from kvgrove.models.int8 import rounded_bytes
+from kvgrove.models.loader import checking, locate, read_config, reading
 from kvgrove.models.probe import probe, refuse_by_config
 from kvgrove.models.stock_cache import layers_of_stock_cache
 
@@ -69,6 +70,16 @@ def read_footprint(source: str, dtype: str | None = None) -> Footprint:
     layers = tuple(_in_dtype(layer, wanted) for layer in found.layers)
     size = sum(token_bytes(x, wanted.itemsize) for x in layers if not isinstance(x, Recurrent))
     return Footprint(size, dtype, layers, found.max_context, notes)
+
+
+def weight_bytes(source: str, dtype: str) -> tuple[int, int]:
+    """Return the size of a model's weights in `dtype`, and with `quantization="int8"`."""
+    config, itemsize = read_config(name := locate(source)), getattr(torch, dtype).itemsize
+    with checking(name):
+        if getattr(config, "quantization_config", None):
+            raise UnsupportedModelError("it is already quantized: leave out --quantization")
+        module = _build(config)
+    return itemsize * module.num_parameters(), rounded_bytes(module, itemsize)
 
 
 def _read_config(name: str) -> "tuple[dict[str, Any], PreTrainedConfig | None]":

@@ -23,9 +23,9 @@ from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
 from kvgrove.models import gpu_fused, quantized_layers, query_scaling, sparse
 from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like
-from kvgrove.models.cpu_linear import PackedForward, PackedWeights, pack
+from kvgrove.models.cpu_linear import PackedWeights
 from kvgrove.models.hooks import forward_hooks
-from kvgrove.models.identity import ModelDigest
+from kvgrove.models.identity import ModelDigest, user_code
 from kvgrove.models.image_text import language_modules
 from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
@@ -161,6 +161,7 @@ class TransformersModel:
         model_id: str | None,
         original: torch.nn.Module,
         is_deterministic: bool,
+        is_int8: bool,
     ) -> None:
         limit = found.limit
 
@@ -193,14 +194,16 @@ class TransformersModel:
         """Why it takes no images, unless `add_image_support` has given it the two above."""
 
         self.is_deterministic = is_deterministic
-        self.packed = PackedWeights()
-        self.fused = self._fuse()
+        # Shared weights are the user's, and their hooks may do anything with a parameter.
+        replaces = shared is None and not any(user_code(self.stock))
+        self.packed = PackedWeights(module, replaces, is_int8)
+        parts = language_modules(module)
+        packs = is_deterministic or self.packed.has_room(parts)
+        self.fused = self._fuse(packs)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
-        parts = [module.get_submodule("lm_head")] if self.fused else language_modules(module)
-        self._packed = (
-            [PackedForward(part, True) for part in parts] if is_deterministic else pack(parts)
-        )
+        if packs and not isinstance(self.fused, gpu_fused.GpuFusedModel):
+            self.packed.redirect(parts, is_deterministic)
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
@@ -233,11 +236,11 @@ class TransformersModel:
         """Return the user's parameters whose memory this model reads."""
         return list(self._shared.parameters.values()) if self._shared else []
 
-    def _fuse(self) -> FusedModel | gpu_fused.GpuFusedModel | None:
+    def _fuse(self, packs: bool) -> FusedModel | gpu_fused.GpuFusedModel | None:
         module, owns_weights = self.module, self._shared is None
         if gpu_fused.runs_on(module.device):
             return gpu_fused.GpuFusedModel(module, owns_weights) if is_llama_like(module) else None
-        if self.is_deterministic or can_fuse(module):
+        if self.is_deterministic or (packs and can_fuse(module)):
             return FusedModel(module, self.packed, self.max_context, self.is_deterministic)
         return None
 
@@ -246,8 +249,7 @@ class TransformersModel:
         self.digest.reset()
         if self.images:
             self.images.forget_features()
-        for forward in self._packed:
-            forward.refresh()
+        self.packed.refresh()
         if self.fused:
             self.fused.refresh()
 

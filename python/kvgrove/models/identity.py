@@ -63,7 +63,7 @@ class ModelDigest:
     def __init__(self, module: "PreTrainedModel", name: str | None, suffix: str = "") -> None:
         self._module = module
         self._name = name
-        self._suffix = suffix
+        self.suffix = suffix
         self._checkpoint_id: str | None = None
         self._lock = threading.Lock()
 
@@ -75,7 +75,7 @@ class ModelDigest:
     def __call__(self) -> str:
         with self._lock:
             self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module)
-            return self._checkpoint_id + self._extension + self._suffix
+            return self._checkpoint_id + self._extension + self.suffix
 
     def reset(self, checkpoint: str | None = None) -> None:
         """Note that the weights have changed, and which `checkpoint` they are if that is known."""

@@ -222,7 +222,7 @@ class _DigestWithTowers(ModelDigest):
     """Images' digests cover the towers as they were loaded. This covers any change since."""
 
     def __init__(self, model: TransformersModel, towers: dict[str, torch.nn.Module]) -> None:
-        super().__init__(model.stock, model.model_id)
+        super().__init__(model.stock, model.model_id, model.digest.suffix)
         self._towers = towers
         self._current: str | None = None
         self.loaded_towers = self._of_towers()

@@ -55,7 +55,9 @@ def rounded_weights(module: Any) -> Iterator[torch.Tensor]:
 def rounded_bytes(module: "PreTrainedModel", itemsize: int) -> int:
     """Return the size of all weights, if those that are not rounded take `itemsize` each."""
     rounded = set(map(id, rounded_weights(module)))
-    return sum(each.numel() * (1 if id(each) in rounded else itemsize) for each in module.parameters())
+    return sum(
+        each.numel() * (1 if id(each) in rounded else itemsize) for each in module.parameters()
+    )
 
 
 def is_linear(part: torch.nn.Module) -> bool:

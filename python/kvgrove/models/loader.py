@@ -25,7 +25,7 @@ from kvgrove.errors import (
     UnsupportedModelError,
 )
 from kvgrove.kernels.backend import DTYPES
-from kvgrove.models import determinism
+from kvgrove.models import determinism, int8
 from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
 from kvgrove.models.image_text import auto_class, remove_towers, takes_images
@@ -63,6 +63,7 @@ def load(
     is_stored: bool = False,
     language_model_only: bool = False,
     deterministic: bool = False,
+    quantization: str | None = None,
 ) -> tuple[TransformersModel, Tokenizer | None]:
     """Return the model, and its tokenizer if it has one or `tokenizer` gives one.
 
@@ -79,6 +80,7 @@ def load(
     checks.instance("share_weights", share_weights, bool)
     checks.instance("language_model_only", language_model_only, bool)
     checks.instance("deterministic", deterministic, bool)
+    is_int8 = int8.is_chosen(quantization)
     if model_id is not None:
         checks.instance("model_id", model_id, str)
     if revision is not None:
@@ -109,6 +111,8 @@ def load(
         device = choose_device(device)
         if deterministic:  # Before the weights are read.
             determinism.refuse_device(device)
+        if is_int8:
+            int8.refuse_device(device)
         is_default, dtype = dtype is None, choose_dtype(dtype, device)
         name = locate(source)
         config = read_config(name, revision)
@@ -127,6 +131,9 @@ def load(
     with checking(name):
         if not module.can_generate():
             raise UnsupportedModelError(f"{type(module).__name__} is not a causal language model")
+        if is_int8:
+            int8.refuse_device(device)
+            int8.refuse_module(module)
         replica = replicate(module, device, dtype, share_weights or not is_users, views)
         if language_model_only:
             remove_towers(replica)
@@ -143,9 +150,10 @@ def load(
         # Or the weights that fused layers move would exist twice.
         if not (is_users or is_cast or has_quantized_layers(module)):
             module.to_empty(device="meta")
-        digest = ModelDigest(stock, model_id, determinism.id_suffix() if deterministic else "")
+        suffix = int8.ID_SUFFIX * is_int8 + determinism.id_suffix() * deterministic
+        digest = ModelDigest(stock, model_id, suffix)
         model = TransformersModel(
-            replica, found, digest, shared, model_id, original or module, deterministic
+            replica, found, digest, shared, model_id, original or module, deterministic, is_int8
         )
         kv_scales |= module_kv_scales(replica)
         model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)

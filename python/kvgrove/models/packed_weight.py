@@ -55,19 +55,18 @@ class PackedWeight(torch.Tensor):
         if self._kept is not None:
             return self._kept
         if self.ndim == 3:
-            experts = list(map(self._unpack_matrix, self.matrices))
-            dense = torch.stack(experts)
+            dense = torch.stack(list(map(self.unpack_matrix, self.matrices)))
         else:
-            dense = self._unpack_matrix(self.matrices[0])
+            dense = self.unpack_matrix(self.matrices[0])
         if self.keeps_reads:
             self._kept = dense
         return dense
 
-    def _unpack_matrix(self, matrix: CpuLinear) -> torch.Tensor:
+    def unpack_matrix(self, matrix: CpuLinear) -> torch.Tensor:
         dense = as_rows(matrix.weight(self.part, torch.get_num_threads()), self.dtype)
         return dense.T if self.is_transposed else dense
 
-    def _assign(self, value: torch.Tensor) -> Self:
+    def assign(self, value: torch.Tensor) -> Self:
         value = unpacked(value).detach().to("cpu", self.dtype).expand(self.shape)
         by_output = value.mT if self.is_transposed else value
         weights = by_output if self.ndim == 3 else [by_output]
@@ -78,12 +77,12 @@ class PackedWeight(torch.Tensor):
             self._kept = self.unpack()
         return self
 
-    def _rows(self, indices: torch.Tensor) -> torch.Tensor:
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
         flat = np.ascontiguousarray(indices.numpy().reshape(-1), np.int64)
         rows = as_rows(self.matrices[0].rows(self.part, flat), self.dtype)
         return rows.view(*indices.shape, rows.shape[1])
 
-    def _by_expert(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    def by_expert(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """Multiply each run of rows by its expert. Rows after the last run give zeros."""
         y = x.new_zeros(len(x), self.shape[2])
         for matrix, (start, end) in zip(self.matrices, pairwise([0, *ends.tolist()]), strict=True):
@@ -111,22 +110,22 @@ class PackedWeight(torch.Tensor):
                 case "detach" | "data", [PackedWeight() as weight]:
                     return weight
                 case "copy_", [PackedWeight() as weight, value]:
-                    return weight._assign(value)
+                    return weight.assign(value)
                 case "embedding", [indices, PackedWeight(is_transposed=False) as weight]:
                     if kwargs.get("max_norm") is None:
-                        return weight._rows(indices)
-                case "__getitem__", [PackedWeight(ndim=3) as weight, int() as expert]:
-                    return weight._unpack_matrix(weight.matrices[expert])
+                        return weight.rows(indices)
+                case "__getitem__", [PackedWeight(ndim=3) as weight, int() | torch.Tensor(ndim=0)]:
+                    return weight.unpack_matrix(weight.matrices[args[1]])
                 case "transpose", [PackedWeight(ndim=3) as weight, -2, -1]:
                     like = torch.empty(weight.shape, dtype=weight.dtype, device="meta").mT
                     return cls.new(like, weight.matrices, weight.part, not weight.is_transposed)
                 case "_grouped_mm", [x, PackedWeight(ndim=3, is_transposed=True) as weight]:
                     if x.ndim == 2 and [k for k, v in kwargs.items() if v is not None] == ["offs"]:
-                        return weight._by_expert(x, kwargs["offs"])
+                        return weight.by_expert(x, kwargs["offs"])
                 case _, [PackedWeight() as weight, *rest] if _is_in_place(name):
                     dense = weight.unpack().clone()
                     _on_dense(func, [dense, *rest], kwargs)
-                    return weight._assign(dense)
+                    return weight.assign(dense)
             return _on_dense(func, args, kwargs)
 
     @classmethod

@@ -9,8 +9,9 @@ How far rounding alone moves logits depends on the dtype and, by orders of magni
 weights. So it is measured: a second stock pass has one rounding error added to its embeddings,
 after which it rounds differently everywhere. We may differ from stock by a few times as much.
 
-The stock model is a copy that nothing has redirected, packed or fused. If the weights were cast to
-another dtype, that copy is in turn compared with one that has the original weights.
+The stock model is a copy that nothing has redirected or fused: torch multiplies its weights, and
+unpacks those that are packed. If the weights were cast to another dtype, that copy is in turn
+compared with one that has the original weights.
 """
 
 import sys
@@ -36,6 +37,8 @@ _CUTS = ((1, 2, 7), (2, 3, 5), (1, 3, 4), (3, 4, 6), (1, 2, 3), (2, 4, 5))
 _NOISE_MULTIPLE = 3.0
 # A difference this small is never a reason to refuse.
 _NEGLIGIBLE = 1e-4
+# An 8-bit step is 1/127 of the largest value, which is several times a typical one.
+_INT8_ERROR = 1 / 64
 _EAGER_IN_FLOAT32 = "kvgrove_reference"
 
 
@@ -58,7 +61,7 @@ def check_against_stock(
     # A cast to float32 may be what keeps the logits finite.
     if uncast is not None and _is_finite(original := _stock_logits(uncast, tokens)):
         # A cast rounds in every layer, which noise in the embeddings alone does not match.
-        leaves = [part for part in uncast.modules() if list(part.parameters(recurse=False))]
+        leaves = _leaves(uncast)
         coarser = max(epsilon, _epsilon(uncast.dtype, uncast.device))
         compare_logits(
             f"in {model.dtype}",
@@ -68,11 +71,15 @@ def check_against_stock(
         )
 
     def compare_paged() -> None:
+        with model.packed.keeping_reads():
+            logits = _paged_logits(model, tokens).cpu()
+        # With 8-bit weights every linear layer rounds its inputs.
+        parts = _leaves(stock) if model.packed.is_int8 else [stock.get_input_embeddings()]
         compare_logits(
             "on the paged cache",
-            _paged_logits(model, tokens).cpu(),
+            logits,
             expected,
-            lambda: _noisy_logits(stock, tokens, [stock.get_input_embeddings()], epsilon),
+            lambda: _noisy_logits(stock, tokens, parts, epsilon),
         )
 
     if model.fused and not model.is_deterministic:
@@ -96,6 +103,10 @@ def compare_logits(
             f"its logits {where} differ from its own by {difference:.2%},"
             f" where rounding explains {noise:.2%}"
         )
+
+
+def _leaves(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [part for part in module.modules() if list(part.parameters(recurse=False))]
 
 
 def _is_finite(logits: torch.Tensor) -> bool:
@@ -168,6 +179,8 @@ def _eager_in_float32(
 
 
 def rounding_error(model: TransformersModel) -> float:
+    if model.packed.is_int8:
+        return _INT8_ERROR
     epsilon = _epsilon(model.dtype, model.device)
     if has_quantized_layers(model.stock):  # They round their inputs, where a last bit can tip it.
         return max(epsilon, torch.finfo(torch.float16).eps)

@@ -22,6 +22,7 @@ from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 from kvgrove.models import quantized_layers
 from kvgrove.models.hooks import copy_model
 from kvgrove.models.identity import is_plain
+from kvgrove.models.packed_weight import PackedWeight, unpacked
 from kvgrove.models.quantized_layers import inner_tensors, is_quantized_weight
 from kvgrove.models.wrappers import gather, is_sharded, plain_name
 
@@ -236,6 +237,7 @@ def _collect(
                 if (name := plain_name(name)) in given:
                     raise InvalidArgumentError(f"weight {name!r} is given twice")
                 tensor = gather(tensor).cpu() if is_sharded(tensor) else tensor.detach()
+                tensor = unpacked(tensor)
                 if tensor.is_meta:
                     raise InvalidArgumentError(f"weight {name!r} is on the meta device")
                 if not is_plain(tensor):
@@ -295,7 +297,8 @@ def _check_copies(
     for name, target, tensor in copies:
         weight = weights[target]
         _check_shape(f"weight {name!r}", tensor, weight)
-        other_name, other = writers.setdefault((weight.device, weight.data_ptr()), (name, tensor))
+        address = id(weight) if isinstance(weight, PackedWeight) else weight.data_ptr()
+        other_name, other = writers.setdefault((weight.device, address), (name, tensor))
         if not _is_same_memory(tensor, other) and not tensor.to(weight).equal(other.to(weight)):
             raise InvalidArgumentError(
                 f"{other_name!r} and {name!r} are one weight in this model, but their values "
@@ -363,8 +366,12 @@ def _plain_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    if isinstance(tensor, PackedWeight):
+        return tensor.device, id(tensor)
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
 def _is_same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if isinstance(b, PackedWeight):
+        return False
     return a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
