@@ -26,6 +26,7 @@ from benches import (
     scoring,
     server,
     speculation,
+    weights,
 )
 from benches.chart import draw
 from benches.table import Row, show
@@ -36,6 +37,7 @@ PARTS = {
     "attention": lambda _: attention.rows(),
     "long-attention": lambda _: long_attention.rows(),
     "end-to-end": lambda _: end_to_end.rows(end_to_end.parser().parse_args([])),
+    "weights": lambda _: weights.rows(weights.parser().parse_args([])),
     "adapters": lambda _: adapters.rows(adapters.parser().parse_args([])),
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
     "determinism": lambda _: determinism.rows(determinism.parser().parse_args([])),

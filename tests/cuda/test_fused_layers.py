@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvgrove as kg
-from kvgrove.models import cpu_fused, gpu_fused, hf
+from kvgrove.models import cpu_linear, gpu_fused, hf
 from kvgrove.models.loader import load
 from tests.adapters.support import assert_follows, check, make_adapter
 from tests.kernels.conftest import long_run, uses_cuda
@@ -29,7 +29,7 @@ def _cuda_back_end(device, pytestconfig, monkeypatch):
 
         graphs.install(monkeypatch)
         monkeypatch.setattr(gpu_fused, "runs_on", lambda _: True)
-        monkeypatch.setattr(cpu_fused, "is_packable", lambda _: False)
+        monkeypatch.setattr(cpu_linear, "is_packable", lambda _: False)
 
 
 def load_fused(source, device, dtype=torch.float32, **options):

@@ -11,7 +11,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.kernels.backend import is_capturing
-from kvgrove.models import cpu_fused, gpu_fused
+from kvgrove.models import cpu_linear, gpu_fused
 from kvgrove.runner import cuda_graphs
 from kvgrove.runner.model_runner import ModelRunner
 from tests.adapters.support import assert_follows, check, make_adapter, peft_oracle, train_adapter
@@ -32,7 +32,7 @@ def _graphs(device, pytestconfig, monkeypatch):
 
         graphs.install(monkeypatch)
         monkeypatch.setattr(gpu_fused, "runs_on", lambda _: True)
-        monkeypatch.setattr(cpu_fused, "is_packable", lambda _: False)
+        monkeypatch.setattr(cpu_linear, "is_packable", lambda _: False)
 
 
 @dataclass

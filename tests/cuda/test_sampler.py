@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvgrove as kg
-from kvgrove.models import cpu_fused, gpu_fused
+from kvgrove.models import cpu_linear, gpu_fused
 from kvgrove.sampling import backends
 from kvgrove.sampling.backends import load_kernel
 from kvgrove.sampling.ops import Draw, Mask
@@ -345,7 +345,7 @@ async def counted_steps(patches, rows, decodings, **options):
     from tests.cuda.emulator.host import Counter
 
     patches.setattr(gpu_fused, "runs_on", lambda _: True)
-    patches.setattr(cpu_fused, "is_packable", lambda _: False)
+    patches.setattr(cpu_linear, "is_packable", lambda _: False)
     patches.setattr("kvgrove.models.loader.check_against_stock", lambda *_: None)
     counter = Counter(patches)
     async with kg.Engine.from_pretrained(

@@ -1,10 +1,17 @@
-"""Packed linear layers give stock answers, also after the weights have changed."""
+"""Packed linear layers give stock answers, follow updates, and replace the weights."""
 
+import copy
+import ctypes
+import gc
+
+import psutil
 import pytest
 import torch
 
 from kvgrove.models import cpu_linear
+from kvgrove.models.identity import checkpoint_id
 from kvgrove.models.loader import load
+from kvgrove.models.packed_weight import PackedWeight
 from tests.models.paged import assert_stock_logits
 from tests.tiny import tiny_model
 
@@ -56,3 +63,43 @@ def test_only_a_second_copy_needs_room(is_shared, monkeypatch):
     model, _ = load(stock, share_weights=is_shared)
     assert packed_layers(model.module) == (0 if is_shared else 8)
     assert_stock_logits(model, stock, 20)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_packing_changes_no_bit_of_the_weights_or_of_their_id(family, dtype):
+    # In float32 the first fits bfloat16, and the second does not.
+    first = tiny_model(family, **LARGE).bfloat16().to(dtype)
+    second = tiny_model(family, seed=1, **LARGE).to(dtype)
+    model, _ = load(first)
+    assert isinstance(model.module.get_output_embeddings().weight, PackedWeight)
+    for name in ["lm_head.weight", *second.state_dict()]:
+        assert model.digest().startswith(checkpoint_id(first))
+        model.load_weights({name: second.state_dict()[name]})
+        first.load_state_dict({name: second.state_dict()[name]}, strict=False)
+    assert model.digest().startswith(checkpoint_id(second))
+
+
+def resident_bytes():
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return psutil.Process().memory_info().rss
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "weight_bytes"),
+    [(torch.float32, None, 4), (torch.bfloat16, None, 2), (torch.bfloat16, "int8", 1)],
+)
+def test_the_weights_are_in_memory_once(dtype, quantization, weight_bytes, wide_model):
+    stock = copy.deepcopy(wide_model).to(dtype)
+    load(tiny_model("llama").to(dtype), quantization=quantization)  # It makes the first imports.
+    before = resident_bytes()
+    model, _ = load(stock, quantization=quantization)
+    assert model.fused
+    # A second copy would take at least two more bytes for each weight.
+    assert resident_bytes() - before < (weight_bytes + 1.5) * stock.num_parameters()
+
+
+@pytest.fixture(scope="module")
+def wide_model():
+    return tiny_model("llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=10)

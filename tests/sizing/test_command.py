@@ -64,6 +64,13 @@ def test_flags_change_the_size(plan, flags, size):
     assert [row["sequence_bytes"] for row in found["rows"]] == [size]
 
 
+def test_quantization_shows_what_the_weights_take(plan):
+    found = json.loads(plan("llama", "--memory", "1MiB", "--quantization", "int8", "--json")[1])
+    sizes = re.search(r"take ([\d.]+) KiB with int8, and ([\d.]+) KiB without", found["notes"][-1])
+    assert 0.5 < float(sizes[1]) / float(sizes[2]) < 0.7
+    assert found["token_bytes"] == [{"from_length": 0, "bytes": 256}]
+
+
 def test_windows_stop_growing(plan):
     status, out, err = plan("gemma3_text", "--memory", "16MiB", "--lengths", "8192, 512")
     assert (status, err) == (0, "")

@@ -47,9 +47,23 @@ def declare_model(add: Callable[..., object]) -> None:
         default="auto",
         help="(default: auto, which is what is fast)",
     )
-    add("--quantization", choices=["int8"], help="round the weights at load, on the CPU")
+    add(
+        "--quantization",
+        "-q",
+        type=_quantization,
+        metavar="int8",
+        help="round the weights at load, on the CPU (default: as the checkpoint has them)",
+    )
     add("--deterministic", action="store_true", help="give the same bits whatever else runs")
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
+
+
+def _quantization(name: str) -> str:
+    if name != "int8":
+        raise argparse.ArgumentTypeError(
+            f"it must be int8, not {name!r}: a quantized checkpoint needs no flag"
+        )
+    return name
 
 
 def _json_object(text: str) -> dict[str, Any]:

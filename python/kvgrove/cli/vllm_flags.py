@@ -43,7 +43,6 @@ _REFUSED = {
         "models load as transformers loads a causal language model",
         "auto",
     ),
-    "--quantization,-q": ("the checkpoint says how it is quantized", None),
     "--hf-overrides --rope-scaling": ("edit the config.json of a copy of the model", None),
     "--hf-token --download-dir": ("set $HF_TOKEN or $HF_HUB_CACHE", None),
     "--logits-processors --middleware --tool-parser-plugin --reasoning-parser-plugin": (

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benches import gpu_stages
-from kvgrove.models import cpu_fused, gpu_fused
+from kvgrove.models import cpu_linear, gpu_fused
 from kvgrove.storage import host
 from tests.cuda.emulator import graphs
 from tests.kernels.conftest import long_run
@@ -14,7 +14,7 @@ from tests.kernels.conftest import long_run
 def run(tmp_path, monkeypatch):
     graphs.install(monkeypatch)
     monkeypatch.setattr(gpu_fused, "runs_on", lambda _: True)
-    monkeypatch.setattr(cpu_fused, "is_packable", lambda _: False)
+    monkeypatch.setattr(cpu_linear, "is_packable", lambda _: False)
     monkeypatch.setattr(host, "copier_for", lambda mover, _, size: host.CpuCopier(mover, size))
 
     async def run(name):

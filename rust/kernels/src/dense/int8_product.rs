@@ -93,22 +93,11 @@ impl<D: ByteDot> Passes for Int8Passes<'_, D> {
     const MAX_ROWS: usize = D::MAX_ROWS;
 
     fn run<const R: usize, const PREFETCHES: bool>(&self, mut pass: Pass) {
-        let (panels, simd, lanes) = (self.product.panels, self.dot.simd(), D::Simd::LANES);
         self.dot.enable(
             #[inline(always)]
             || {
-                let sums = self.sums::<R, PREFETCHES>(&mut pass);
-                let scales = panels.scales[pass.first_column..][..2 * lanes].as_ptr();
-                let bias = panels.bias[pass.first_column..][..2 * lanes].as_ptr();
-                for (row, mut sums) in sums.into_iter().enumerate() {
-                    for (half, sum) in sums.iter_mut().enumerate() {
-                        // SAFETY: both slices are two vectors long.
-                        let (scales, bias) = unsafe {
-                            (simd.load(scales.add(half * lanes)), simd.load(bias.add(half * lanes)))
-                        };
-                        *sum = simd.mul_add(*sum, scales, bias);
-                    }
-                    self.product.store(&pass, row, simd.lanes(&sums));
+                for (row, sums) in self.sums::<R, PREFETCHES>(&mut pass).iter().enumerate() {
+                    self.product.store(&pass, row, self.dot.simd().lanes(sums));
                 }
             },
         );
@@ -144,6 +133,16 @@ impl<D: ByteDot> Int8Passes<'_, D> {
                 for (sum, exact) in sums.iter_mut().zip(exact) {
                     *sum = simd.mul_add(dot.to_floats(exact), simd.splat(group.scale), *sum);
                 }
+            }
+        }
+        for half in 0..2 {
+            let (panels, lanes) = (self.product.panels, D::Simd::LANES);
+            let scales = &panels.scales[pass.first_column + half * lanes..][..lanes];
+            let bias = &panels.bias[pass.first_column + half * lanes..][..lanes];
+            // SAFETY: each slice is a vector long.
+            let (scales, bias) = unsafe { (simd.load(scales.as_ptr()), simd.load(bias.as_ptr())) };
+            for sums in &mut sums {
+                sums[half] = simd.mul_add(sums[half], scales, bias);
             }
         }
         sums
