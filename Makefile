@@ -11,7 +11,7 @@ PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 export PATH := $(PATH):$(HOME)/.cargo/bin
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: run build test test-rust test-python test-emulator test-models test-harnesses test-gpu soak sanitize docs lint bench bench-gpu gpu-report rust
+.PHONY: run build test test-rust test-python test-emulator test-models test-harnesses test-gpu soak sanitize docs lint bench bench-quick bench-gpu gpu-report rust
 
 run: build
 	$(BIN)/kvgrove generate --max-tokens 64 --system "$$(cat examples/system_prompt.txt)" \
@@ -69,8 +69,8 @@ lint: build
 	cargo clippy --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps -p kvgrove-core -p kvgrove-kernels
 
-bench: build
-	@$(BIN)/python -m benches $(PARTS) $(if $(TRACE),--trace "$(TRACE)") $(if $(CHART),--chart "$(CHART)")
+bench bench-quick: build
+	@$(BIN)/python -m benches $(if $(filter bench-quick,$@),--quick) $(PARTS) $(if $(TRACE),--trace "$(TRACE)") $(if $(CHART),--chart "$(CHART)")
 
 # Writes gpu-report.md in under 9 minutes. It needs a GPU, and an installed kvgrove[cuda] or the
 # extension from `make build`; no Rust or network. DEVICE=cpu rehearses it at a tiny size.

@@ -45,6 +45,10 @@ PARTS = {
     "agents": lambda _: agents.rows(agents.parser().parse_args([])),
     "agents-served": lambda _: agents_served.rows(agents_served.parser().parse_args([])),
 }
+QUICK_PARTS = {
+    "attention": lambda _: attention.rows(rounds=3),
+    "end-to-end": lambda _: end_to_end.rows(end_to_end.parser().parse_args(end_to_end.QUICK)),
+}
 
 
 def warn_of_neighbours(before: Any, after: Any) -> None:
@@ -60,14 +64,18 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--trace", type=Path, help="a Mooncake trace for bookkeeping, plain or xz")
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG or PNG")
+    parser.add_argument(
+        "--quick", action="store_true", help=f"shorter forms of only {', '.join(QUICK_PARTS)}"
+    )
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()!r}")
+    parts = QUICK_PARTS if args.quick else PARTS
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no {'quick ' * args.quick}part {unknown.pop()!r}")
     rows: list[Row] = []
-    for name in args.parts or PARTS:
+    for name in args.parts or parts:
         print(f"Measuring {name}.", file=sys.stderr)
         before = psutil.cpu_times()
-        rows += PARTS[name](args)
+        rows += parts[name](args)
         warn_of_neighbours(before, psutil.cpu_times())
     show(rows)
     if args.chart:

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 import kvgrove as kg
-from benches.table import Row, show
+from benches.table import Row, show, spread_of
 from kvgrove.storage.memory import Arrays, Download
 
 PROMPT_TOKENS = 128
@@ -101,11 +101,11 @@ async def period_s(args: argparse.Namespace, blocks: bool, overlap: bool) -> flo
     return (device.starts_s[steps] - device.starts_s[WARM_UP_STEPS]) / args.steps
 
 
-def idle_share(args: argparse.Namespace, blocks: bool, overlap: bool) -> float:
-    """Return the lowest share of some rounds."""
+def idle_shares(args: argparse.Namespace, blocks: bool, overlap: bool) -> list[float]:
+    """Return each round's share."""
     step_s, rounds = args.step_ms / 1000, range(args.rounds)
     busy_s = min(sleep_s(step_s) for _ in rounds) if blocks else step_s
-    return max(0, 1 - busy_s / min(asyncio.run(period_s(args, blocks, overlap)) for _ in rounds))
+    return [max(0, 1 - busy_s / asyncio.run(period_s(args, blocks, overlap))) for _ in rounds]
 
 
 def rows(args: argparse.Namespace) -> list[Row]:
@@ -113,10 +113,13 @@ def rows(args: argparse.Namespace) -> list[Row]:
     for blocks, kind in (False, "queued"), (True, "blocking"):
         work = f"Idle device, {args.streams} streams, {kind} steps of {args.step_ms:g} ms"
         for overlap, target in (True, 1), (False, None):
-            idle = idle_share(args, blocks, overlap)
+            idle = min(rounds := idle_shares(args, blocks, overlap))
+            spread = spread_of(share / TARGET_IDLE_SHARE for share in rounds)
             ratio, shares = idle / TARGET_IDLE_SHARE, (f"{idle:.1%}", f"{TARGET_IDLE_SHARE:.0%}")
             name = work if overlap else f"{work}, `overlap=False`"
-            table.append(Row(name, "Its budget", ratio, target, *shares, at_most=True))
+            table.append(
+                Row(name, "Its budget", ratio, target, *shares, at_most=True, spread=spread)
+            )
     return table
 
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 class Job(NamedTuple):
     """Prompts that arrive together, each to get exactly `new_tokens` greedy tokens or beams."""
@@ -30,12 +32,17 @@ class Timing(NamedTuple):
 class Settings(NamedTuple):
     model: str
     dtype: str
+    is_int8: bool
     threads: int
     folder: str
     """Where the peers' copies of the weights lie."""
 
     way: str
-    """Which of an engine's set-ups to run."""
+    """Which of an engine's set-ups to run, as `option=value` with spaces between."""
+
+    @property
+    def options(self) -> dict[str, str]:
+        return dict(option.split("=") for option in self.way.split())
 
 
 def settings() -> Settings:

@@ -33,7 +33,11 @@ def main() -> None:
     given = settings()
     torch.set_num_threads(given.threads)
     engine = kg.Engine.from_pretrained(
-        given.model, device="cpu", dtype=given.dtype, cache=kg.CacheConfig(max_tokens=16384)
+        given.model,
+        device="cpu",
+        dtype=given.dtype,
+        cache=kg.CacheConfig(max_tokens=16384),
+        **({"quantization": "int8"} if given.is_int8 else {}),
     )
     with asyncio.Runner() as runner:
         runner.run(engine.__aenter__())

@@ -1,111 +1,117 @@
-"""llama.cpp's server on loopback, with the model's own weights in a GGUF file.
+"""llama.cpp through its C API, batched as `llama-batched-bench` does it, with no server between.
 
-The way is its number of slots. It only decodes here: it has no beams, and slots share no prompt.
+Its options are `flash` (0 or 1), `unified` (one KV buffer for all sequences), `ubatch` and `kv`.
+A prefix that all prompts have is computed once, and given to the other sequences.
 """
 
-import json
-import socket
-import subprocess
+import logging
 import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
-import torch
-import transformers
+import llama_cpp as llama
+import numpy as np
 
 from benches.engines.jobs import Job, Settings, Timing, serve, settings
 
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+BATCH_TOKENS = 2048
+Entry = tuple[int, int, int, bool]
+"""A token, its position, its sequence, and whether its logits are wanted."""
 
 
-def convert(given: Settings, path: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype)
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-
-    text = json.loads(
-        transformers.AutoTokenizer.from_pretrained(given.model).backend_tokenizer.to_str()
-    )["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(text["vocab"], key=text["vocab"].get))
-    writer.add_token_merges([" ".join(pair) for pair in text["merges"]])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.requires_grad_(False).named_parameters():
-        if "q_proj" in name or "k_proj" in name:  # It rotates neighbours, not halves.
-            weight = (
-                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
-        name = names.get_name(name, try_suffixes=[".weight"])
-        if weight.ndim == 2 and weight.dtype == torch.bfloat16:
-            writer.add_tensor(
-                name, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
-            )
-        else:
-            writer.add_tensor(name, weight.float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def complete(url: str, new_tokens: int, prompt: list[int]) -> dict:
-    body = {
-        "prompt": prompt,
-        "n_predict": new_tokens,
-        "samplers": ["top_k"],
-        "top_k": 1,
-        "ignore_eos": True,
-        "return_tokens": True,
+def check_build() -> None:
+    """A build that leaves out the processor's instructions is many times slower."""
+    built = llama.llama_print_system_info().decode()
+    present = Path("/proc/cpuinfo").read_text().split()
+    names = {
+        "avx2": "AVX2",
+        "avx512f": "AVX512",
+        "avx512_vnni": "AVX512_VNNI",
+        "avx512_bf16": "AVX512_BF16",
     }
-    with _opener.open(f"{url}/completion", json.dumps(body).encode()) as response:
-        return json.load(response)
+    for flag, name in names.items():
+        if flag in present and f" {name} = 1" not in built:
+            raise RuntimeError(f"this processor has {name}, but llama.cpp was built with {built}")
 
 
-def run(url: str, job: Job) -> Timing:
-    with ThreadPoolExecutor(len(job.prompts)) as clients:
+class Runner:
+    def __init__(self, given: Settings) -> None:
+        path = Path(given.folder, "int8.gguf" if given.is_int8 else "bfloat16.gguf")
+        self._model = llama.llama_model_load_from_file(
+            bytes(path), llama.llama_model_default_params()
+        )
+        self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+        self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
+        self._given, self._context, self._shape = given, None, None
+
+    def run(self, job: Job) -> Timing:
+        count, length = len(job.prompts), len(job.prompts[0])
+        shared = int(np.equal(job.prompts, job.prompts[0]).all(0).argmin())
+        self._fit(count, shared, length - shared + job.new_tokens)
+        llama.llama_memory_clear(memory := llama.llama_get_memory(self._context), False)
+
         start_s = time.perf_counter()
-        answers = list(clients.map(partial(complete, url, job.new_tokens), job.prompts))
-    total_s = time.perf_counter() - start_s
-    decoding_s = min(answer["timings"]["predicted_ms"] for answer in answers) / 1e3
-    return Timing(total_s - decoding_s, total_s, [answer["tokens"] for answer in answers])
+        if shared:
+            self._compute([(job.prompts[0][at], at, 0, False) for at in range(shared)])
+            for sequence in range(1, count):
+                llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+        entries = [
+            (prompt[at], at, sequence, at == length - 1)
+            for sequence, prompt in enumerate(job.prompts)
+            for at in range(shared, length)
+        ]
+        steps = [self._compute(entries)]
+        first_s = time.perf_counter() - start_s
+        for at in range(length, length + job.new_tokens - 1):
+            entries = [(token, at, sequence, True) for sequence, token in enumerate(steps[-1])]
+            steps.append(self._compute(entries))
+        return Timing(first_s, time.perf_counter() - start_s, np.transpose(steps).tolist())
 
+    def _fit(self, count: int, shared: int, own: int) -> None:
+        """Have a context of just the size that the job needs."""
+        if self._shape == (count, shared, own):
+            return
+        if self._context:
+            llama.llama_free(self._context)
+        options, params = self._given.options, llama.llama_context_default_params()
+        params.kv_unified = options.get("unified") == "1"
+        params.n_ctx = shared + count * own if params.kv_unified else count * (shared + own)
+        params.n_ctx += -params.n_ctx % (256 * count)
+        params.n_seq_max, params.n_batch = count, BATCH_TOKENS
+        params.n_ubatch = int(options.get("ubatch", params.n_ubatch))
+        params.n_threads = params.n_threads_batch = self._given.threads
+        params.flash_attn_type = int(options.get("flash", params.flash_attn_type))
+        params.type_k = params.type_v = gguf.GGMLQuantizationType[options.get("kv", "f16").upper()]
+        self._context = llama.llama_init_from_model(self._model, params)
+        self._shape = count, shared, own
+        if not self._context:
+            raise RuntimeError(f"llama.cpp refuses {self._given.way!r}")
 
-def wait_for(server: subprocess.Popen, url: str) -> None:
-    while server.poll() is None:
-        try:
-            return _opener.open(f"{url}/health").close()
-        except OSError:
-            time.sleep(0.1)
-    raise RuntimeError("llama-server has ended")
+    def _compute(self, entries: Sequence[Entry]) -> list[int]:
+        """The greedy token after each entry whose logits are wanted."""
+        batch, tokens = self._batch, []
+        for start in range(0, len(entries), BATCH_TOKENS):
+            chunk = entries[start : start + BATCH_TOKENS]
+            batch.n_tokens = len(chunk)
+            token_ids, positions, counts = batch.token, batch.pos, batch.n_seq_id
+            sequences, wanted = batch.seq_id, batch.logits
+            for row, entry in enumerate(chunk):
+                token_ids[row], positions[row], sequences[row][0], wanted[row] = entry
+                counts[row] = 1
+            if status := llama.llama_decode(self._context, batch):
+                raise RuntimeError(f"llama_decode returned {status}")
+            if rows := sum(is_wanted for *_, is_wanted in chunk):
+                logits = llama.llama_get_logits(self._context)
+                tokens += np.ctypeslib.as_array(logits, (rows, self._vocab_size)).argmax(1).tolist()
+        return tokens
 
 
 def main() -> None:
-    given = settings()
-    convert(given, path := Path(given.folder, "model.gguf"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = (
-        f"--host 127.0.0.1 --port {port} --threads {given.threads} --parallel {given.way} "
-        f"--ctx-size {512 * int(given.way)} --cache-ram 0 --log-disable"
-    )
-    with subprocess.Popen(["llama-server", "--model", path, *flags.split()]) as server:
-        try:
-            wait_for(server, url := f"http://127.0.0.1:{port}")
-            serve(partial(run, url))
-        finally:
-            server.terminate()
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama.llama_backend_init()
+    check_build()
+    serve(Runner(settings()).run)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""OpenVINO GenAI, in three ways.
+"""OpenVINO GenAI.
 
-`paged` is continuous batching with the prefix cache on. That cache is read when a request is added,
-so `staggered` lets the first prompt finish before it adds the others. `stateful` is the plain
-pipeline. All keep K and V in the model's dtype.
+The option `pipeline` is `paged` for continuous batching, `cached` for the same with the prefix
+cache on, or `stateful` for the plain one. The prefix cache is read when a request is added, so
+`cached` lets the first prompt finish before it adds the others. `compute` and `kv` are precisions,
+`group` is the size of a group of dynamically quantized activations, and `chunk` a step's tokens.
 """
 
 import itertools
@@ -50,25 +51,24 @@ def run_stateful(pipeline: genai.LLMPipeline, job: Job) -> Timing:
 
 def main() -> None:
     given = settings()
-    folder, dtype = f"{given.folder}/openvino", {"bfloat16": "bf16", "float32": "f32"}[given.dtype]
+    options, dtype = given.options, {"bfloat16": "bf16", "float32": "f32"}[given.dtype]
+    folder = f"{given.folder}/openvino-{'int8' if given.is_int8 else 'bfloat16'}"
     properties = {
         "INFERENCE_NUM_THREADS": given.threads,
-        "INFERENCE_PRECISION_HINT": dtype,
-        "KV_CACHE_PRECISION": dtype,
+        "INFERENCE_PRECISION_HINT": options.get("compute", dtype),
+        "KV_CACHE_PRECISION": options.get("kv", dtype),
     }
-    if given.way == "stateful":
-        serve(
-            partial(
-                run_stateful,
-                genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND="SDPA", **properties),
-            )
-        )
+    if "group" in options:
+        properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = options["group"]
+    if options["pipeline"] == "stateful":
+        pipeline = genai.LLMPipeline(folder, "CPU", ATTENTION_BACKEND="SDPA", **properties)
+        serve(partial(run_stateful, pipeline))
         return
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 2048
-    scheduler.enable_prefix_caching = True
+    scheduler.cache_size, scheduler.max_num_batched_tokens = 1, int(options.get("chunk", 2048))
+    scheduler.enable_prefix_caching = options["pipeline"] == "cached"
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
-    serve(partial(run_paged, pipeline, given.way == "staggered"))
+    serve(partial(run_paged, pipeline, scheduler.enable_prefix_caching))
 
 
 if __name__ == "__main__":
