@@ -7,7 +7,8 @@ the libraries is imported: their classes are recognised by name.
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -40,6 +41,15 @@ _HOOK_TABLES = (
 )
 
 
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Turn off the caller's autocast, which would make a model's checks unlike its steps."""
+    with ExitStack() as stack:
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
 def is_a(value: object, name: str) -> bool:
     """Say whether a value's class, or a base of it, has a name such as "peft.PeftModel"."""
     package, _, name = name.partition(".")
@@ -66,7 +76,7 @@ def gather(tensor: Any) -> torch.Tensor:
 
 
 def saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Return the tensors of a `state_dict`, whose own code rewrites the weights of bitsandbytes."""
+    """Return the tensors of `state_dict` without calling it, which unpacks bitsandbytes' own."""
     return {
         f"{path}.{name}".removeprefix("."): tensor.detach()
         for path, part in module.named_modules(remove_duplicate=False)
