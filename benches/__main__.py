@@ -22,11 +22,11 @@ from benches import (
     images,
     long_attention,
     overlap,
+    perplexity,
     rollouts,
     scoring,
     server,
     speculation,
-    weights,
 )
 from benches.chart import draw
 from benches.table import Row, show
@@ -37,7 +37,7 @@ PARTS = {
     "attention": lambda _: attention.rows(),
     "long-attention": lambda _: long_attention.rows(),
     "end-to-end": lambda _: end_to_end.rows(end_to_end.parser().parse_args([])),
-    "weights": lambda _: weights.rows(weights.parser().parse_args([])),
+    "perplexity": lambda _: perplexity.rows(perplexity.parser().parse_args([])),
     "adapters": lambda _: adapters.rows(adapters.parser().parse_args([])),
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
     "determinism": lambda _: determinism.rows(determinism.parser().parse_args([])),

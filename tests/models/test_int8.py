@@ -12,7 +12,7 @@ from kvgrove._native import CpuLinear, cpu_isas
 from kvgrove.models import loader
 from kvgrove.models.loader import load
 from tests.adapters.support import train_adapter
-from tests.engine.test_deterministic import WIDE_HEADS, assert_all_befell, run_mixes
+from tests.engine.test_deterministic import WIDE_HEADS, assert_same_in_every_condition, run_mixes
 from tests.support import greedy, random_tokens
 from tests.tiny import tiny_model
 
@@ -158,7 +158,7 @@ async def test_answers_can_be_deterministic(tmp_path):
     stock = tiny_model("llama", **WIDE_HEADS)
     model, _ = load(stock, dtype="bfloat16", deterministic=True, quantization="int8")
     events = await run_mixes(model, 0, tmp_path / "a", count=6)
-    assert_all_befell(events + await run_mixes(model, 1, tmp_path / "b", count=6))
+    assert_same_in_every_condition(events + await run_mixes(model, 1, tmp_path / "b", count=6))
 
 
 def test_bad_options_are_refused(monkeypatch):
