@@ -50,7 +50,6 @@ def declare_model(add: Callable[..., object]) -> None:
     add(
         "--quantization",
         "-q",
-        type=_quantization,
         metavar="int8",
         help="round the weights at load, on the CPU (default: as the checkpoint has them)",
     )
@@ -58,10 +57,10 @@ def declare_model(add: Callable[..., object]) -> None:
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
 
 
-def _quantization(name: str) -> str:
-    if name != "int8":
-        raise argparse.ArgumentTypeError(
-            f"it must be int8, not {name!r}: a quantized checkpoint needs no flag"
+def _quantization(name: str | None) -> str | None:
+    if name not in (None, "int8"):
+        raise InvalidArgumentError(
+            f"--quantization must be int8, not {name!r}: a quantized checkpoint needs no flag"
         )
     return name
 
@@ -135,7 +134,7 @@ def load_engine(
         revision=args.revision,
         language_model_only=args.language_model_only,
         deterministic=args.deterministic,
-        quantization=args.quantization,
+        quantization=_quantization(args.quantization),
         tokenizer=args.tokenizer,
         processor_kwargs=args.mm_processor_kwargs,
         chat_template=args.chat_template,
