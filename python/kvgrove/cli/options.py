@@ -47,8 +47,22 @@ def declare_model(add: Callable[..., object]) -> None:
         default="auto",
         help="(default: auto, which is what is fast)",
     )
+    add(
+        "--quantization",
+        "-q",
+        metavar="int8",
+        help="round the weights at load, on the CPU (default: as the checkpoint has them)",
+    )
     add("--deterministic", action="store_true", help="give the same bits whatever else runs")
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
+
+
+def _quantization(name: str | None) -> str | None:
+    if name not in (None, "int8"):
+        raise InvalidArgumentError(
+            f"--quantization must be int8, not {name!r}: a quantized checkpoint needs no flag"
+        )
+    return name
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -120,6 +134,7 @@ def load_engine(
         revision=args.revision,
         language_model_only=args.language_model_only,
         deterministic=args.deterministic,
+        quantization=_quantization(args.quantization),
         tokenizer=args.tokenizer,
         processor_kwargs=args.mm_processor_kwargs,
         chat_template=args.chat_template,
