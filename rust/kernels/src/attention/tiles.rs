@@ -119,8 +119,8 @@ pub(super) struct InPlace<'a, O> {
     offsets: [usize; 2],
     /// The next byte to prefetch.
     ahead: *const u8,
-    /// Whether this pass prefetches only half as much as it reads, and another one the rest.
-    is_halved: bool,
+    /// How much it prefetches, in eighths of what it reads.
+    eighths: usize,
 }
 
 impl<'a, O: Operands> InPlace<'a, O> {
@@ -128,13 +128,13 @@ impl<'a, O: Operands> InPlace<'a, O> {
     /// A head of `dims` must be readable at `offsets` in the rows of K, and of V, while this lives.
     #[inline(always)]
     pub unsafe fn new(operands: O, dims: Dims, rows: &'a [Rows; 2], offsets: [usize; 2]) -> Self {
-        Self { operands, dims, rows, offsets, ahead: rows[0][0], is_halved: false }
+        Self { operands, dims, rows, offsets, ahead: rows[0][0], eighths: 8 }
     }
 
     /// Has it prefetch from `ahead` on, as it is read.
     #[inline(always)]
-    pub fn prefetching(self, ahead: *const u8, is_halved: bool) -> Self {
-        Self { ahead, is_halved, ..self }
+    pub fn prefetching(self, ahead: *const u8, eighths: usize) -> Self {
+        Self { ahead, eighths, ..self }
     }
 
     /// # Safety
@@ -153,13 +153,13 @@ impl<'a, O: Operands> InPlace<'a, O> {
 impl<O: Operands> Values<O> for InPlace<'_, O> {
     #[inline(always)]
     fn before_turn(&mut self, bytes: usize) {
-        if bytes.is_multiple_of(CACHE_LINE_BYTES) && !self.is_halved {
+        if bytes.is_multiple_of(CACHE_LINE_BYTES) && self.eighths == 8 {
             prefetch(self.ahead, bytes);
             return self.ahead = self.ahead.wrapping_add(bytes);
         }
         // Prefetching a line twice costs as much as fetching two.
         let skipped = self.ahead.addr().wrapping_neg() % CACHE_LINE_BYTES;
-        let bytes = bytes >> u8::from(self.is_halved);
+        let bytes = bytes * self.eighths / 8;
         prefetch(self.ahead.wrapping_add(skipped), bytes.saturating_sub(skipped));
         self.ahead = self.ahead.wrapping_add(bytes);
     }

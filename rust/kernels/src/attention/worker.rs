@@ -10,7 +10,7 @@ use super::results::{Results, VALUES};
 use super::schedule::Task;
 use super::tiles::{HALF, InPlace, Location, Packed, Rows};
 use super::{Column, Inputs, TILE};
-use crate::simd::{Simd, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, Simd, prefetch};
 
 /// So many columns of a head read the pages in place, in up to two passes.
 const MAX_COLUMNS_IN_PLACE: usize = 8;
@@ -270,27 +270,37 @@ impl<O: Operands> Sums<'_, O> {
         }
     }
 
-    /// One head, for the pass over a side whose columns begin at `first`. Its prefetches follow the
-    /// order of memory: all K, all V, the next half.
+    /// What to prefetch while a side of a head is read. The order is that of memory: all K, all V,
+    /// the next half.
     #[inline(always)]
-    fn in_place<'t>(
-        &self,
-        heads: &Heads<'t>,
-        [half, side, i]: [usize; 3],
-        first: usize,
-    ) -> InPlace<'t, O> {
-        let (count, Pass { operands, dims, .. }) = (heads.range.len(), self.pass);
+    fn ahead(&self, heads: &Heads, half: usize, side: usize, i: usize) -> *const u8 {
+        let count = heads.range.len();
         let (mut ahead, mut plane) = (i + self.heads_ahead.min(2 * count), 2 * half + side);
         while ahead >= count {
             (ahead, plane) = (ahead - count, plane + 1);
         }
         let (half, side) = (plane / 2, plane % 2);
         let start = if half < 2 { heads.rows[side][half * HALF] } else { heads.next[side][0] };
-        let ahead = start.wrapping_add((heads.range.start + ahead) * heads.head_strides[side]);
-        let ahead = ahead.wrapping_add(if first > 0 { self.half_bytes[side] / 2 } else { 0 });
+        start.wrapping_add(heads.offsets(ahead)[side])
+    }
+
+    /// One head, for the pass whose columns begin at `first`. The head's passes together prefetch
+    /// the last `eighths` of a side at `ahead`.
+    #[inline(always)]
+    fn in_place<'t>(
+        &self,
+        heads: &Heads<'t>,
+        [side, i, first]: [usize; 3],
+        ahead: *const u8,
+        eighths: usize,
+    ) -> InPlace<'t, O> {
+        let own = if self.masks.len() > MAX_COLUMNS_IN_PLACE / 2 { eighths / 2 } else { eighths };
+        let skipped = 8 - if first > 0 { own } else { eighths };
+        let ahead = ahead.wrapping_add(self.half_bytes[side] * skipped / 8);
+        let Pass { operands, dims, .. } = self.pass;
         // SAFETY: that is what `Heads` promises.
-        let head = unsafe { InPlace::new(operands, dims, heads.rows, heads.offsets(i)) };
-        head.prefetching(ahead, self.masks.len() > MAX_COLUMNS_IN_PLACE / 2)
+        unsafe { InPlace::new(operands, dims, heads.rows, heads.offsets(i)) }
+            .prefetching(ahead, own)
     }
 
     /// The first column and the width of each pass over a head in place.
@@ -306,7 +316,8 @@ impl<O: Operands> Sums<'_, O> {
         let (pass, groups) = (self.pass, Pass::<O>::GROUPS);
         for i in 0..heads.range.len() {
             for (first, width) in self.passes() {
-                let source = &mut self.in_place(heads, [half, 0, i], first);
+                let source =
+                    &mut self.in_place(heads, [0, i, first], self.ahead(heads, half, 0, i), 8);
                 let column = heads.column + i * self.masks.len() + first;
                 let queries = &self.queries[column * pass.dims.query_len::<O>()..];
                 let scores = &mut self.scores[column * groups..];
@@ -320,19 +331,27 @@ impl<O: Operands> Sums<'_, O> {
     #[inline(always)]
     fn add_in_place(&mut self, heads: &Heads, half: usize, seen: Mask) {
         let (pass, groups, len) = (self.pass, Pass::<O>::GROUPS, self.pass.dims.state_len());
-        let count = self.masks.len();
+        // Memory must be kept busy during the softmax too, unless arithmetic is the limit anyway.
+        let (count, eighths) = (self.masks.len(), if size_of::<O::Element>() > 1 { 6 } else { 8 });
+        let early_lines = self.half_bytes[1] * (8 - eighths) / 8 / CACHE_LINE_BYTES;
+        let pace = early_lines.div_ceil(count);
         // A head's weights are found while the values of the one before it are added.
         for i in 0..=heads.range.len() {
             let column = heads.column + i * count;
-            if i < heads.range.len() {
-                for (column, &mask) in (column..).zip(&self.masks) {
+            let ahead = self.ahead(heads, half, 1, i.saturating_sub(1));
+            let mut lines = 0..if i > 0 { early_lines } else { 0 };
+            for (column, &mask) in (column..).zip(&self.masks) {
+                for line in lines.by_ref().take(pace) {
+                    prefetch(ahead.wrapping_add(line * CACHE_LINE_BYTES), 1);
+                }
+                if i < heads.range.len() {
                     let scores = &mut self.scores[column * groups..][..groups];
                     pass.weigh(half, mask, scores, &mut self.states[column * len..][..len]);
                 }
             }
             let Some(i) = i.checked_sub(1) else { continue };
             for (first, width) in self.passes() {
-                let source = &mut self.in_place(heads, [half, 1, i], first);
+                let source = &mut self.in_place(heads, [1, i, first], ahead, eighths);
                 let column = column - count + first;
                 let weights = &self.scores[column * groups..];
                 let states = &mut self.states[column * len..];
@@ -348,7 +367,8 @@ impl<O: Operands> Sums<'_, O> {
         let (pass, count) = (self.pass, self.masks.len());
         let passes = count.div_ceil(MAX_PACKED_COLUMNS);
         for i in 0..heads.range.len() {
-            let (from, offsets) = (self.in_place(heads, [0, 0, i], 0), heads.offsets(i));
+            let (from, offsets) =
+                (self.in_place(heads, [0, i, 0], heads.rows[0][0], 0), heads.offsets(i));
             let ahead = [(0, 0), (1, 0), (0, 1), (1, 1)].map(|(side, half)| {
                 (heads.next[side][half].wrapping_add(offsets[side]), self.half_bytes[side])
             });
