@@ -427,30 +427,56 @@ class CpuLinear:
     def apply(self, x: torch.Tensor, threads: int) -> NDArray[np.integer[Any]]:
         """From `[rows, inputs]` to the bits of `[rows, 1, outputs]`, in the weight's dtype."""
 
+_Attention: TypeAlias = tuple[
+    tuple[int, int], list[_Norm | None], tuple[int, int, bool] | None, float, float | None
+]
+"""The heads of Q and of K, their norms, their rotation, and the scale and softcap of a score."""
+
+_Conv: TypeAlias = tuple[torch.Tensor, torch.Tensor]
+"""Float32 vectors: the filters, tap by tap, and the bias."""
+
+_MLP: TypeAlias = tuple[CpuLinear, str, CpuLinear]
+"""The gate with up, the activation, and down."""
+
+_Router: TypeAlias = tuple[CpuLinear, bool, torch.Tensor | None, int, float | None, float]
+"""Its matrix, whether it takes a softmax, its bias, top-k, the epsilon of its sum, and a scale."""
+
+_Experts: TypeAlias = tuple[_Router, list[_MLP], _MLP | None, CpuLinear | None]
+"""The router, the routed experts, the shared one and its gate."""
+
+_Context: TypeAlias = tuple[CpuStep, int] | tuple[torch.Tensor, NDArray[np.uint8]]
+"""A step and a layer's rank in its pool, or its old states and the bytes of its new ones."""
+
 @final
 class CpuDecoderLayer:
-    """A Llama-style layer. `linears` are Q with K and V, output, gate with up, and down."""
+    """A mixer between two projections, and an MLP. A residual is two norms and a scale."""
 
     def __new__(
         cls,
-        linears: list[CpuLinear],
-        norms: list[_Norm],
-        head_norms: list[_Norm] | None,
-        head_dim: int,
+        input: CpuLinear,
+        mixer: _Attention | _Conv,
+        output: CpuLinear,
+        mlp: _MLP | _Experts,
+        residuals: list[tuple[_Norm | None, _Norm | None, float]],
     ) -> CpuDecoderLayer: ...
 
 def cpu_forward(
-    stages: list[tuple[CpuDecoderLayer, CpuStep, int, list[_Stack | None]]],
+    layers: list[tuple[CpuDecoderLayer, list[_Stack | None], list[list[_Stack | None]]]],
+    contexts: list[_Context],
     hidden: NDArray[np.float32],
-    rotation: list[NDArray[np.float32]],
+    tables: list[list[NDArray[np.float32]]],
+    starts: list[int],
     members: NDArray[np.int32] | None,
-    scale: float,
     threads: int,
 ) -> None:
-    """Take `hidden` through layers in place. Each comes with its step and its rank in that pool.
+    """Take `hidden` through layers in place. Each has stacks for its linear layers and experts.
 
-    `rotation` is the cosines and sines of each token's angles, and `members` its adapter or -1.
+    A table is the cosines and sines of each token's angles. `starts` are where the sequences begin,
+    which only convolutions need, and `members` has each token's adapter or -1.
     """
+
+def cpu_softcap(rows: NDArray[np.float32], cap: float, isa: str) -> None:
+    """Replace each `x` by `cap * tanh(x / cap)`."""
 
 def cpu_arithmetic(isa: str) -> str:
     """Name all that decides the bits of a result on an instruction set, besides the inputs."""

@@ -326,7 +326,9 @@ class ForwardStep:
         return self._sparse
 
     def run_layers(
-        self, indices: range, run: Callable[[list[tuple[int, StepKernels, LayerLocation]]], None]
+        self,
+        indices: Sequence[int],
+        run: Callable[[list[tuple[int, StepKernels, LayerLocation]]], None],
     ) -> None:
         """Have `run` write and attend in these layers: in all at once, unless there are hooks."""
         with self._lock:

@@ -62,8 +62,9 @@ class LoRAWorker:
 
     def check(self, weights: Weights) -> None:
         """Refuse an adapter that fits the model, but not the engine's options."""
-        if getattr(self._model, "is_deterministic", False):
-            refuse_adapter(weights.modules, weights.overrides)
+        model = self._model
+        if isinstance(model, TransformersModel) and model.is_deterministic and model.fused:
+            refuse_adapter(model.fused.targets, weights.modules, weights.overrides)
 
     def add(self, weights: Weights) -> None:
         """Take an adapter, which is copied to the device when a step first uses it."""

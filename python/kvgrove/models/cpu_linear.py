@@ -90,7 +90,7 @@ def is_plain_linear(part: torch.nn.Module) -> bool:
 
 
 def has_room(linears: Iterable[torch.nn.Module]) -> bool:
-    size_bytes = sum(linear.get_parameter("weight").nbytes for linear in linears)
+    size_bytes = sum(weight.nbytes for linear in linears for weight in linear.parameters(False))
     return size_bytes <= _MAX_SHARE_OF_FREE_MEMORY * free_bytes(torch.device("cpu"))
 
 

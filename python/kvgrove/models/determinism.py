@@ -3,17 +3,20 @@
 torch's matrix products, on any device, choose their order of summation by the number of rows.
 """
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 import torch
 
 from kvgrove._native import cpu_arithmetic, cpu_isas
 from kvgrove.errors import UnsupportedAdapterError, UnsupportedModelError
-from kvgrove.models.cpu_fused import FAMILIES, is_llama_like
+from kvgrove.models.lora import FusedTargets, Override
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+
+IMAGE_REFUSAL = (
+    "it was loaded with deterministic=True, and torch would run a step that has an image, in an "
+    "order of summation that depends on the batch"
+)
 
 
 def id_suffix() -> str:
@@ -30,19 +33,21 @@ def refuse_device(device: torch.device) -> None:
         )
 
 
-def refuse_module(module: "PreTrainedModel") -> None:
-    if not is_llama_like(module):
-        raise UnsupportedModelError(
-            "deterministic=True needs layers that run in kvgrove's own kernels, as torch's order "
-            f"of summation depends on the batch. Those are {', '.join(FAMILIES)}, unquantized and "
-            "without hooks or patches"
-        )
+def refuse_module(reason: str) -> NoReturn:
+    """Refuse a model that has no fused layers."""
+    raise UnsupportedModelError(
+        "deterministic=True needs layers that run in kvgrove's own kernels, as torch's order of "
+        f"summation depends on the batch, but {reason}"
+    )
 
 
-def refuse_adapter(stacked: Iterable[str], overridden: Iterable[str]) -> None:
-    """Take the paths of the modules that an adapter has factors for, and weights of its own."""
-    outside = [path for path in stacked if not path.startswith("model.layers.")]
-    if paths := [*outside, *overridden]:
+def refuse_adapter(
+    targets: FusedTargets, stacked: Iterable[str], overrides: Mapping[str, Override]
+) -> None:
+    """Take the paths of the modules that an adapter has factors for, and its overrides."""
+    paths = [path for path in stacked if path not in targets.linears]
+    paths += [path for path, each in overrides.items() if not targets.is_native(path, each)]
+    if paths:
         raise UnsupportedAdapterError(
             f"with deterministic=True an adapter cannot change {paths[0]}: torch would apply that, "
             "in an order of summation that depends on the batch"

@@ -21,13 +21,15 @@ import torch
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
-from kvgrove.models import gpu_fused, quantized_layers, query_scaling, sparse
-from kvgrove.models.cpu_fused import FusedModel, can_fuse, is_llama_like
+from kvgrove.models import cpu_fused, determinism, gpu_fused, quantized_layers, query_scaling, sparse
+from kvgrove.models.cpu_fused import FusedModel
 from kvgrove.models.cpu_linear import PackedForward, PackedWeights, pack
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import ModelDigest
 from kvgrove.models.image_text import language_modules
 from kvgrove.models.indexer import Arguments, IndexerForward
+from kvgrove.models.layer_parts import DecoderParts
+from kvgrove.models.llama_like import is_llama_like
 from kvgrove.models.lora import AdaptedForward, Stack, fits_fused_layers
 from kvgrove.models.recurrent import Mixer, find_mixers
 from kvgrove.models.vision import ImageInputs, attend_bidirectional
@@ -156,6 +158,7 @@ class TransformersModel:
         self,
         module: "PreTrainedModel",
         found: "ModelProbe",
+        recognized: DecoderParts | None,
         digest: ModelDigest,
         shared: SharedWeights | None,
         model_id: str | None,
@@ -194,18 +197,23 @@ class TransformersModel:
 
         self.is_deterministic = is_deterministic
         self.packed = PackedWeights()
-        self.fused = self._fuse()
+        self.fused = self._fuse(recognized)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
-        parts = [module.get_submodule("lm_head")] if self.fused else language_modules(module)
+        parts = [self.fused.head] if self.fused else language_modules(module)
         self._packed = (
             [PackedForward(part, True) for part in parts] if is_deterministic else pack(parts)
         )
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
-        if self.fused and len(step.tokens) <= self.fused.max_tokens and fits_fused_layers():
-            return self.fused(step)
+        if (
+            (fused := self.fused)
+            and len(step.tokens) <= fused.max_tokens
+            and step.images is None
+            and fits_fused_layers(fused.targets)
+        ):
+            return fused(step)
         handler = _StepHandler(step, self.layers)
         with self.image_inputs.of(step) if self.image_inputs else nullcontext():
             logits = forward_packed(
@@ -233,12 +241,15 @@ class TransformersModel:
         """Return the user's parameters whose memory this model reads."""
         return list(self._shared.parameters.values()) if self._shared else []
 
-    def _fuse(self) -> FusedModel | gpu_fused.GpuFusedModel | None:
+    def _fuse(self, parts: DecoderParts | None) -> FusedModel | gpu_fused.GpuFusedModel | None:
         module, owns_weights = self.module, self._shared is None
         if gpu_fused.runs_on(module.device):
             return gpu_fused.GpuFusedModel(module, owns_weights) if is_llama_like(module) else None
-        if self.is_deterministic or can_fuse(module):
-            return FusedModel(module, self.packed, self.max_context, self.is_deterministic)
+        if parts is None or not cpu_fused.fits(module, parts, self.layers):
+            if self.is_deterministic:
+                determinism.refuse_module("its weights are not all plain and of one dtype")
+        elif self.is_deterministic or cpu_fused.can_pack(module, parts):
+            return FusedModel(module, parts, self.packed, self.max_context, self.is_deterministic)
         return None
 
     def _refresh(self) -> None:

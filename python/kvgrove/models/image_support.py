@@ -21,6 +21,7 @@ from kvgrove.errors import (
 )
 from kvgrove.images import PromptImage
 from kvgrove.models import loader
+from kvgrove.models.determinism import IMAGE_REFUSAL
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.identity import ModelDigest, json_digest, tensor_digests
 from kvgrove.models.image_check import check_images, noise_image
@@ -133,6 +134,9 @@ def add_image_support(
         tokenizer = _with_bos(tokenizer)  # Text gets the same tokens whether or not images work.
     if language_model_only:
         model.image_refusal = "it was loaded with language_model_only"
+        return tokenizer
+    if model.is_deterministic:
+        model.image_refusal = IMAGE_REFUSAL
         return tokenizer
     parts = None
     with _refusing_images(model):

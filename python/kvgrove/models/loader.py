@@ -30,6 +30,9 @@ from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
 from kvgrove.models.image_text import auto_class, remove_towers, takes_images
 from kvgrove.models.kv_scales import Scales, by_cache_layer, module_kv_scales, read_kv_scales
+from kvgrove.models.layer_parts import DecoderParts
+from kvgrove.models.recognition import recognize
+from kvgrove.models.tracing import UnrecognizedError
 from kvgrove.models.probe import probe, refuse_by_config
 from kvgrove.models.quantization import (
     LIBRARY_METHODS,
@@ -133,8 +136,8 @@ def load(
         prepare_layers(replica, dtype)
         if deterministic:
             determinism.refuse_device(device)
-            determinism.refuse_module(replica)
         stock = shallow_copy(replica)
+        parts = _fused_parts(replica, deterministic) if device.type == "cpu" else None
         redirect(replica)
         with _RefuseReads(module) if is_users else nullcontext():
             found = probe(replica)
@@ -145,7 +148,7 @@ def load(
             module.to_empty(device="meta")
         digest = ModelDigest(stock, model_id, determinism.id_suffix() if deterministic else "")
         model = TransformersModel(
-            replica, found, digest, shared, model_id, original or module, deterministic
+            replica, found, parts, digest, shared, model_id, original or module, deterministic
         )
         kv_scales |= module_kv_scales(replica)
         model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)
@@ -154,6 +157,15 @@ def load(
         if is_cast and is_stored:  # Stores know a checkpoint by its weights before the cast.
             model.digest.reset(checkpoint_id(module))
     return model, text
+
+
+def _fused_parts(module: "PreTrainedModel", deterministic: bool) -> DecoderParts | None:
+    try:
+        return recognize(module)
+    except UnrecognizedError as error:
+        if deterministic:
+            determinism.refuse_module(str(error))
+        return None
 
 
 class _RefuseReads(torch.overrides.TorchFunctionMode):

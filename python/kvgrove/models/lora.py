@@ -332,10 +332,29 @@ def has_scales(path: str) -> bool:
     return stack is not None and stack.scales is not None
 
 
-def fits_fused_layers() -> bool:
-    """Return whether the step's adapters override only modules that a fused model calls."""
+class FusedTargets(NamedTuple):
+    """The paths of the modules that an adapter may change in a fused model."""
+
+    linears: frozenset[str] = frozenset()
+    """The CPU's kernels apply their stacks."""
+
+    parameters: frozenset[str] = frozenset()
+    """Routers and experts: the CPU's kernels apply factors of their parameters."""
+
+    called: frozenset[str] = frozenset(("model.embed_tokens", "lm_head"))
+    """These run their own `forward`."""
+
+    def is_native(self, path: str, override: Override) -> bool:
+        return path in self.parameters and not override.saved and override.tokens is None
+
+
+def fits_fused_layers(targets: FusedTargets) -> bool:
+    """Return whether a fused model would apply all that the step's adapters override."""
     current = _pass.get()
-    return current is None or current.overrides.keys() <= {"model.embed_tokens", "lm_head"}
+    return current is None or all(
+        path in targets.called or all(targets.is_native(path, each) for each in members.values())
+        for path, members in current.overrides.items()
+    )
 
 
 def current_members() -> NDArray[np.int32] | None:
@@ -343,18 +362,32 @@ def current_members() -> NDArray[np.int32] | None:
     return None if (current := _pass.get()) is None else current.rows.members.numpy()
 
 
-def current_stacks(paths: list[str]) -> "list[NativeStack | None]":
-    """Return the step's stacks for these modules, as fused layers take them."""
-    stacks = () if (current := _pass.get()) is None else map(current.stacks.get, paths)
-    return [
-        stack
-        and (
-            (stack.down, stack.up, stack.layout.starts)
-            if stack.scales is None
-            else (stack.down, stack.up, stack.layout.starts, stack.scales, stack.shifts)
-        )
-        for stack in stacks
+def fused_stacks(
+    linears: list[str], parameters: list[tuple[str, str]]
+) -> "tuple[list[NativeStack | None], list[list[NativeStack | None]]]":
+    """Return the step's stacks for these modules, and each member's factors for the parameters."""
+    if (current := _pass.get()) is None:
+        return [], []
+    overrides = [(current.overrides.get(path, {}), name) for path, name in parameters]
+    count = max((member + 1 for members, _ in overrides for member in members), default=0)
+    by_member = [
+        [_by_expert(members.get(member), name) for members, name in overrides]
+        for member in range(count)
     ]
+    return [stack and _native(stack) for stack in map(current.stacks.get, linears)], by_member
+
+
+def _native(stack: Stack) -> "NativeStack":
+    down, up, layout, scales, shifts = stack
+    return (down, up, layout.starts) if scales is None else (down, up, layout.starts, scales, shifts)
+
+
+def _by_expert(override: Override | None, name: str) -> "NativeStack | None":
+    """Return a parameter's factors as a stack whose members are its experts."""
+    if override is None or (factors := override.factors.get(name)) is None:
+        return None
+    down, up = (factor.flatten(0, -2) for factor in factors)
+    return down, up, list(range(0, len(down) + 1, factors.down.shape[-2]))
 
 
 @contextmanager

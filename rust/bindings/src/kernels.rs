@@ -2,6 +2,7 @@
 
 mod dense;
 mod dlpack;
+mod layer;
 mod linear;
 mod mover;
 
@@ -19,8 +20,9 @@ use numpy::{
 };
 use pyo3::prelude::*;
 
-use dense::{CpuDecoderLayer, cpu_forward, cpu_normalize};
+use dense::{cpu_forward, cpu_normalize, cpu_softcap};
 use dlpack::Exported;
+use layer::CpuDecoderLayer;
 use linear::CpuLinear;
 use mover::CpuPlanes;
 
@@ -35,6 +37,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cpu_arithmetic, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_forward, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_normalize, module)?)?;
+    module.add_function(wrap_pyfunction!(cpu_softcap, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_isas, module)?)
 }
 

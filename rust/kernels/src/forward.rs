@@ -1,9 +1,11 @@
 //! A forward pass through decoder layers, attention included, on one team of threads.
 
 use crate::attention::Scoring;
-use crate::dense::{Adapters, DecoderLayer, Rotation};
+use crate::dense::{
+    Adapters, Angles, ConvStates, DecoderLayer, ExpertFactors, Mixer, SelfAttention,
+};
 use crate::element::Dtype;
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::step::Step;
 use crate::tensor::Tensor;
 use crate::threads;
@@ -12,38 +14,57 @@ use crate::threads;
 pub struct Stage<'a> {
     /// The layer's weights.
     pub layer: &'a DecoderLayer,
-    /// The adapters of its seven linear layers: Q, K, V, the output, the gate, up and down.
+    /// The adapters of its linear layers: the mixer's, the MLP's, and the shared expert's gate.
     pub adapters: Adapters<'a>,
-    /// A step on the pool that has its pages.
-    pub step: &'a Step,
-    /// Its index among that pool's layers.
-    pub rank: usize,
+    /// Those of its router and its routed experts, by member.
+    pub expert_factors: &'a [ExpertFactors<'a>],
+    /// What its mixer knows of earlier tokens.
+    pub context: Context<'a>,
 }
 
-/// Takes the `[tokens, width]` states of `hidden` through `stages`, and stores their K and V.
+/// Where a layer keeps what it needs of earlier tokens.
+pub enum Context<'a> {
+    /// A step on the pool that has its pages, and its index among that pool's layers.
+    Pages(&'a Step, usize),
+    /// The states of a convolution.
+    States(ConvStates<'a>),
+}
+
+/// Takes the `[tokens, width]` states of `hidden` through `stages`, and stores their K and V or
+/// their new states.
 pub fn forward(
-    stages: &[Stage],
+    stages: &mut [Stage],
     hidden: &mut [f32],
-    rotation: Rotation,
-    scale: f32,
+    tables: &[Angles],
     threads: usize,
 ) -> Result<()> {
-    let scoring = Scoring { scale, softcap: None, sinks: None };
-    let (mut qkv, mut attended) = (Scratch::default(), Scratch::default());
+    let (mut projected, mut mixed) = (Scratch::default(), Scratch::default());
     threads::with_team(threads, || {
-        for &Stage { layer, adapters, step, rank } in stages {
+        for &mut Stage { layer, adapters, expert_factors, ref mut context } in stages {
             let (tokens, dtype, isa) = (layer.tokens(hidden)?, layer.dtype(), layer.isa());
             let (heads, dim) = layer.heads();
 
-            let room = qkv.room(dtype, [tokens, heads.iter().sum(), dim]);
-            layer.project(hidden, rotation, adapters, room, threads)?;
-            let [q, k, v] = qkv.split(dtype, tokens, heads, dim);
-            step.write(rank, k, Some(v), isa, threads)?;
+            let room = projected.room(dtype, [tokens, heads.iter().sum(), dim]);
+            layer.project(hidden, tables, adapters, room, threads)?;
+            let inputs @ [q, k, v] = projected.split(dtype, tokens, heads, dim);
 
-            let room = attended.room(dtype, [tokens, heads[0], dim]);
-            step.attend(rank, q, scoring, room, isa, threads)?;
-            let [attended] = attended.split(dtype, tokens, [heads[0]], dim);
-            layer.finish(hidden, attended, adapters, threads)?;
+            let room = mixed.room(dtype, [tokens, heads[0], dim]);
+            match (layer.mixer(), context) {
+                (
+                    &Mixer::Attention(SelfAttention { scale, softcap, .. }),
+                    Context::Pages(step, rank),
+                ) => {
+                    step.write(*rank, k, Some(v), isa, threads)?;
+                    let scoring = Scoring { scale, softcap, sinks: None };
+                    step.attend(*rank, q, scoring, room, isa, threads)?;
+                }
+                (Mixer::Conv(conv), Context::States(states)) => {
+                    conv.mix(inputs, states, room, isa)?
+                }
+                _ => require!(false, "attention needs pages, and a convolution needs states"),
+            }
+            let [mixed] = mixed.split(dtype, tokens, [heads[0]], dim);
+            layer.finish(hidden, mixed, adapters, expert_factors, threads)?;
         }
         Ok(())
     })

@@ -25,10 +25,14 @@ mod window;
 mod write;
 
 pub use attention::Scoring;
-pub use dense::{Adapters, DecoderLayer, Factors, LayerWeights, Matrix, Norm, Rotation};
+pub use dense::{
+    Activation, Adapters, Angles, ConvStates, DecoderLayer, ExpertFactors, Experts, Factors,
+    FeedForward, GatedMlp, LayerWeights, Matrix, Mixer, Norm, Residual, Rotation, Router,
+    SelfAttention, ShortConv, softcap,
+};
 pub use element::Dtype;
 pub use error::InvalidArgument;
-pub use forward::{Stage, forward};
+pub use forward::{Context, Stage, forward};
 pub use mover::Mover;
 pub use pool::{Blocks, LayerFormat, Pool};
 pub use simd::Isa;

@@ -1,22 +1,17 @@
-//! Decoder layers with packed weights.
+//! A pass through decoder layers.
 
-use kvgrove_kernels::{
-    Adapters, DecoderLayer, Factors, LayerWeights, Norm, Rotation, Stage, forward,
-};
+use kvgrove_kernels::{Adapters, Angles, Context, ConvStates, Factors, Stage, forward, softcap};
 use numpy::prelude::*;
 use numpy::{Element, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
 
 use super::dlpack::Exported;
-use super::linear::CpuLinear;
+use super::layer::{CpuDecoderLayer, NormArguments};
 use super::{CpuStep, flat, invalid, isa_named, refused};
 use crate::heap;
 
 /// A layer's Q, K, V and attention result take about so many times the memory of its input.
 const SCRATCH_PER_HIDDEN: usize = 8;
-
-/// A float32 weight, and epsilon.
-type NormArguments<'py> = (Exported<'py>, f32);
 
 /// The fields of `Factors`, in their order.
 #[derive(FromPyObject)]
@@ -25,67 +20,68 @@ pub enum Stack<'py> {
     Dora(Exported<'py>, Exported<'py>, Vec<usize>, Exported<'py>, Option<Exported<'py>>),
 }
 
-/// A layer, its step and its rank there, and a stack for each of its linear layers, or for none.
-type StageArguments<'py> =
-    (Bound<'py, CpuDecoderLayer>, Bound<'py, CpuStep>, usize, Vec<Option<Stack<'py>>>);
-
-#[pyclass(frozen, module = "kvgrove._native")]
-pub struct CpuDecoderLayer(DecoderLayer);
-
-#[pymethods]
-impl CpuDecoderLayer {
-    /// `linears` are Q with K and V, the output, the gate with up, and down.
-    #[new]
-    fn new(
-        linears: [PyRef<CpuLinear>; 4],
-        norms: [NormArguments; 2],
-        head_norms: Option<[NormArguments; 2]>,
-        head_dim: usize,
-    ) -> PyResult<Self> {
-        let [qkv, output, gate_up, down] = linears.map(|linear| linear.0.clone());
-        let weights = LayerWeights {
-            attention_norm: norm(&norms[0])?,
-            qkv,
-            head_norms: match &head_norms {
-                Some([q, k]) => Some([norm(q)?, norm(k)?]),
-                None => None,
-            },
-            output,
-            mlp_norm: norm(&norms[1])?,
-            gate_up,
-            down,
-            head_dim,
-        };
-        DecoderLayer::new(weights).map(Self).map_err(refused)
-    }
+/// A step and the layer's rank in its pool, or the old states and the bytes of the new ones.
+#[derive(FromPyObject)]
+pub enum ContextArguments<'py> {
+    Pages(Bound<'py, CpuStep>, usize),
+    States(Exported<'py>, PyReadwriteArray2<'py, u8>),
 }
+
+/// A layer, a stack for each of its linear layers or for none, and its experts' stacks by member.
+type StageArguments<'py> =
+    (Bound<'py, CpuDecoderLayer>, Vec<Option<Stack<'py>>>, Vec<[Option<Stack<'py>>; 3]>);
 
 /// Takes `hidden` through some layers, in place.
 #[pyfunction]
 pub fn cpu_forward(
-    stages: Vec<StageArguments>,
+    layers: Vec<StageArguments>,
+    mut contexts: Vec<ContextArguments>,
     mut hidden: PyReadwriteArray2<f32>,
-    rotation: [PyReadonlyArray2<f32>; 2],
+    tables: Vec<[PyReadonlyArray2<f32>; 2]>,
+    starts: Vec<usize>,
     members: Option<PyReadonlyArray1<i32>>,
-    scale: f32,
     threads: usize,
 ) -> PyResult<()> {
     let (py, hidden) = (hidden.py(), flat_mut("hidden", &mut hidden)?);
     heap::require_room(size_of_val(hidden) * SCRATCH_PER_HIDDEN)?;
-    let rotation =
-        Rotation { cosines: flat("cosines", &rotation[0])?, sines: flat("sines", &rotation[1])? };
+    if layers.len() != contexts.len() {
+        return Err(invalid("each layer needs a context".to_owned()));
+    }
+    let tables = tables.iter().map(|[cosines, sines]| {
+        Ok(Angles { cosines: flat("cosines", cosines)?, sines: flat("sines", sines)? })
+    });
+    let tables: Vec<_> = tables.collect::<PyResult<_>>()?;
     // The indices are copied, so that no other thread can change one after it has been checked.
     let members = &members.as_ref().map_or(Ok(&[][..]), |array| flat("members", array))?.to_vec();
-    let stacks = stages.iter().map(|(.., stacks)| stacks.iter().map(factors).collect());
-    let stacks: Vec<Vec<_>> = stacks.collect::<PyResult<_>>()?;
-    let stages = stages.iter().zip(&stacks).map(|((layer, step, rank, _), factors)| Stage {
-        layer: &layer.get().0,
-        adapters: Adapters { members, factors },
-        step: &step.get().step,
-        rank: *rank,
-    });
-    let stages: Vec<_> = stages.collect();
-    py.detach(|| forward(&stages, hidden, rotation, scale, threads)).map_err(refused)
+    let mut stacks = Vec::new();
+    for (_, linears, experts) in &layers {
+        let linears: Vec<_> = linears.iter().map(factors).collect::<PyResult<_>>()?;
+        let experts = experts.iter().map(|[a, b, c]| Ok([factors(a)?, factors(b)?, factors(c)?]));
+        stacks.push((linears, experts.collect::<PyResult<Vec<_>>>()?));
+    }
+    let mut stages = Vec::new();
+    for (((layer, ..), (factors, expert_factors)), context) in
+        layers.iter().zip(&stacks).zip(&mut contexts)
+    {
+        let context = match context {
+            ContextArguments::Pages(step, rank) => Context::Pages(&step.get().step, *rank),
+            ContextArguments::States(old, new) => Context::States(ConvStates {
+                starts: &starts,
+                old: old.matrix("the state")?,
+                new: flat_mut("the new state", new)?,
+            }),
+        };
+        let adapters = Adapters { members, factors };
+        stages.push(Stage { layer: &layer.get().0, adapters, expert_factors, context });
+    }
+    py.detach(|| forward(&mut stages, hidden, &tables, threads)).map_err(refused)
+}
+
+#[pyfunction]
+pub fn cpu_softcap(mut rows: PyReadwriteArray2<f32>, cap: f32, isa: &str) -> PyResult<()> {
+    let (py, isa, rows) = (rows.py(), isa_named(isa)?, flat_mut("rows", &mut rows)?);
+    py.detach(|| softcap(rows, cap, isa));
+    Ok(())
 }
 
 #[pyfunction]
@@ -94,11 +90,9 @@ pub fn cpu_normalize(
     norm: NormArguments,
     isa: &str,
 ) -> PyResult<()> {
-    self::norm(&norm)?.normalize(flat_mut("rows", &mut rows)?, isa_named(isa)?).map_err(refused)
-}
-
-fn norm((weight, epsilon): &NormArguments) -> PyResult<Norm> {
-    Ok(Norm { weight: weight.floats("a norm")?, epsilon: *epsilon })
+    super::layer::norm(&norm)?
+        .normalize(flat_mut("rows", &mut rows)?, isa_named(isa)?)
+        .map_err(refused)
 }
 
 fn factors<'a>(stack: &'a Option<Stack>) -> PyResult<Option<Factors<'a>>> {

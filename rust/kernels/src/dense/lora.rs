@@ -83,9 +83,21 @@ impl Adapters<'_> {
         threads: usize,
     ) -> Vec<f32> {
         let mut y = matrix.multiply(x, threads);
-        if self.factors.iter().take(matrix.parts.len()).all(Option::is_none) {
-            return y;
+        if self.factors.iter().take(matrix.parts.len()).any(Option::is_some) {
+            self.add_to(simd, matrix, x, &mut y, threads);
         }
+        y
+    }
+
+    /// Applies the adapters to `y`, which is the result of `matrix` for `x`.
+    pub(super) fn add_to<S: Simd>(
+        self,
+        simd: S,
+        matrix: &Matrix,
+        x: &[f32],
+        y: &mut [f32],
+        threads: usize,
+    ) {
         let rows = x.chunks_exact(matrix.inputs).zip(y.chunks_exact_mut(matrix.outputs));
         let mut rows: Vec<_> = (self.members.iter().zip(rows))
             .filter_map(|(&member, (x, y))| Some(Row { member: member.try_into().ok()?, x, y }))
@@ -100,7 +112,6 @@ impl Adapters<'_> {
                 || self.add(simd, matrix, rows),
             );
         });
-        y
     }
 
     /// Applies one adapter to all `rows`.

@@ -1,21 +1,29 @@
-//! The parts of a model that treat each token alone: linear layers, and a Llama-style layer
-//! around its attention.
+//! The parts of a model that treat each token alone: linear layers, and a decoder layer around
+//! its attention.
 //!
 //! Activations are rows of `f32`, taken a *block* at a time so that they stay in the cache from one
 //! product to the next. A row's result never depends on the other rows, nor on the threads.
 
+mod conv;
+mod experts;
 mod layer;
 mod lora;
 mod matrix;
+mod mlp;
 mod multipliers;
 mod rows;
 #[cfg(test)]
 mod tests;
 
-pub use layer::{DecoderLayer, LayerWeights, Rotation};
+pub use conv::{ConvStates, ShortConv};
+pub use experts::{ExpertFactors, Experts, Router};
+pub use layer::{
+    Angles, DecoderLayer, FeedForward, LayerWeights, Mixer, Residual, Rotation, SelfAttention,
+};
 pub use lora::{Adapters, Factors};
 pub use matrix::Matrix;
-pub use rows::Norm;
+pub use mlp::{Activation, GatedMlp};
+pub use rows::{Norm, softcap};
 
 use crate::threads;
 

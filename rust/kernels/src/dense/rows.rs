@@ -1,6 +1,5 @@
 //! Arithmetic on one row of `f32` at a time.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use crate::error::{Result, require};
@@ -76,29 +75,46 @@ pub(super) fn add_scaled(to: &mut [f32], factor: f32, from: &[f32]) {
 
 /// Rotates element `i` of a head and element `i` of its second half by one angle.
 #[inline(always)]
-pub(super) fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32]) {
+pub(super) fn rotate_halves(head: &mut [f32], cosines: &[f32], sines: &[f32]) {
     let (first, second) = head.split_at_mut(head.len() / 2);
     for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     }
 }
 
-/// Appends `silu(gate) * up` to `out`.
+/// Rotates each even element of a head and the next one by one angle.
 #[inline(always)]
-pub(super) fn swiglu<S: Simd>(simd: S, gate: &[f32], up: &[f32], out: &mut Vec<f32>) {
-    for (gate, up) in gate.chunks(S::LANES).zip(up.chunks(S::LANES)) {
-        let (x, y) = (vector(simd, gate), vector(simd, up));
-        let power = simd.min(simd.splat(126.0), simd.mul(x, simd.splat(-LOG2_E)));
-        let silu = simd.div(x, simd.add(simd.splat(1.0), math::exp2(simd, power)));
-        let end = out.len() + gate.len();
-        out.extend_from_slice(simd.lanes(&[simd.mul(silu, y)]));
-        out.truncate(end);
+pub(super) fn rotate_neighbours(head: &mut [f32], cosines: &[f32], sines: &[f32]) {
+    for ([a, b], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(cosines.iter().zip(sines)) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     }
+}
+
+/// Replaces each `x` by `cap * tanh(x / cap)`.
+pub fn softcap(values: &mut [f32], cap: f32, isa: Isa) {
+    struct Softcap<'a>(&'a mut [f32], f32);
+
+    impl Kernel for Softcap<'_> {
+        fn run<S: Simd>(self, simd: S) {
+            simd.enable(
+                #[inline(always)]
+                || {
+                    let cap = simd.splat(self.1);
+                    for chunk in self.0.chunks_mut(S::LANES) {
+                        let unit = math::tanh(simd, simd.div(vector(simd, chunk), cap));
+                        chunk.copy_from_slice(&simd.lanes(&[simd.mul(cap, unit)])[..chunk.len()]);
+                    }
+                },
+            );
+        }
+    }
+
+    isa.run(Softcap(values, cap));
 }
 
 /// The first lanes of `from`, with zeros where it has too few.
 #[inline(always)]
-fn vector<S: Simd>(simd: S, from: &[f32]) -> S::Vector {
+pub(super) fn vector<S: Simd>(simd: S, from: &[f32]) -> S::Vector {
     if from.len() >= S::LANES {
         // SAFETY: the slice is long enough.
         return unsafe { simd.load(from.as_ptr()) };
