@@ -135,6 +135,9 @@ async def test_smollm2_in_bfloat16(tmp_path):
         ("qwen2", {}, "float16", None),
         ("mistral", WIDE_HEADS | {"sliding_window": 40}, "float32", None),
         ("llama", WIDE_HEADS, "bfloat16", torch.float8_e4m3fn),
+        ("gemma2", {"sliding_window": 40}, "float32", None),
+        ("qwen2_moe", {}, "bfloat16", None),
+        ("lfm2", {}, "bfloat16", None),
     ],
 )
 async def test_random_mixes_with_adapters(family, config, dtype, kv_dtype, tmp_path):

@@ -16,7 +16,7 @@ from torch.nn.functional import linear, rms_norm
 
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.kernels.backend import FusedStepKernels, RmsNorm, StepKernels
-from kvgrove.models.lora import add_adapter, has_scales
+from kvgrove.models.lora import FusedTargets, add_adapter, has_scales
 from kvgrove.storage.pool import LayerLocation
 
 if TYPE_CHECKING:
@@ -37,9 +37,11 @@ class GpuFusedModel:
     """
 
     max_tokens = sys.maxsize
+    targets = FusedTargets()
 
     def __init__(self, module: "PreTrainedModel", owns_weights: bool) -> None:
         self._module: Any = module
+        self.head = module.get_submodule("lm_head")
         layers = self._module.model.layers[: module.config.num_hidden_layers]
         # A weight that two modules share cannot be a view of two matrices.
         addresses = [w.data_ptr() for _, w in layers.named_parameters(remove_duplicate=False)]

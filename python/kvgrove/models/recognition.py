@@ -105,10 +105,14 @@ class _Pass:
         calls = [call for call in self._tracer.calls if call.kind in ("linear", "router")]
         uses = Counter(call.path for call in calls)
         for call in calls:
+            bias = parts[call.path].bias if call.kind == "linear" else None
             if uses[call.path] > 1:
                 raise UnrecognizedError(f"it uses {call.path} twice")
-            if call.details is not getattr(parts[call.path], "bias", None):
-                raise UnrecognizedError(f"{call.path} does not add its own bias")
+            if call.details is not bias:
+                raise UnrecognizedError(f"{call.path} adds an unknown bias")
+        owners = [part for part in parts.values() if list(part.parameters(recurse=False))]
+        if len(set(owners)) < len(owners):
+            raise UnrecognizedError("it has one module in two places")
 
     def _stand_in(self, path: str, part: Any, mixer: Mixer | None) -> Callable[..., Any] | None:
         """Tell a part's kind from its tensors. Return what replaces its `forward`, if anything."""

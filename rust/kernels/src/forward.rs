@@ -61,7 +61,9 @@ pub fn forward(
                 (Mixer::Conv(conv), Context::States(states)) => {
                     conv.mix(inputs, states, room, isa)?
                 }
-                _ => require!(false, "attention needs pages, and a convolution needs states"),
+                _ => {
+                    require!(false, "attention needs pages, and a convolution needs states");
+                }
             }
             let [mixed] = mixed.split(dtype, tokens, [heads[0]], dim);
             layer.finish(hidden, mixed, adapters, expert_factors, threads)?;

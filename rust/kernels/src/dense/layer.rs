@@ -143,17 +143,19 @@ impl DecoderLayer {
                     "the projections of attention do not fit {q} and {kv} heads"
                 );
             }
-            Mixer::Conv(conv) => require!(
-                [output.inputs, input.outputs] == [conv.channels(), 3 * conv.channels()],
-                "the projections do not fit a convolution of {} channels",
-                conv.channels()
-            ),
+            Mixer::Conv(conv) => {
+                require!(
+                    [output.inputs, input.outputs] == [conv.channels(), 3 * conv.channels()],
+                    "the projections do not fit a convolution of {} channels",
+                    conv.channels()
+                );
+            }
         }
         let hidden = input.inputs;
-        let mut norms = residuals.iter().flat_map(|each| [&each.before, &each.after]).flatten();
+        let norms = || residuals.iter().flat_map(|each| [&each.before, &each.after]).flatten();
         require!(
             output.outputs == hidden
-                && norms.all(|norm| norm.weight.len() == hidden)
+                && norms().all(|norm| norm.weight.len() == hidden)
                 && match mlp {
                     FeedForward::Dense(mlp) => mlp.fits(hidden),
                     FeedForward::Routed(experts) => experts.fits(hidden),
