@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 import kvgrove as kg
+from kvgrove.models.cpu_fused import FusedModel
 from tests.images.tiny import (
     FAMILIES,
     picture,
@@ -136,3 +137,17 @@ async def test_a_hit_may_end_anywhere_in_an_image_that_attends_both_ways():
         [span] = await engine.media(chat)
     assert span.start < result.cached_tokens < span.end
     assert result.outputs[0].token_ids == expected("gemma3")[2]
+
+
+async def test_gemma3_runs_its_text_in_fused_layers_and_its_images_in_its_own_code():
+    async with new_engine("gemma3") as engine:
+        assert isinstance(engine.model.fused, FusedModel)
+        assert (await answers(engine))[0] == expected("gemma3")
+
+
+async def test_a_deterministic_engine_takes_text_and_refuses_images():
+    async with new_engine("gemma3", deterministic=True) as engine:
+        result = await engine.generate(CHATS[3], GREEDY)
+        assert result.outputs[0].token_ids == expected("gemma3")[3]
+        with pytest.raises(kg.KVGroveError, match="deterministic=True"):
+            await engine.generate(CHATS[2], GREEDY)

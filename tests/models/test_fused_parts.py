@@ -18,7 +18,7 @@ from tests.models.paged import assert_stock_logits, new_cache
 from tests.support import greedy, random_tokens
 from tests.tiny import stock_greedy, tiny_model
 
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 SIGMOID = EXPERTS | {"routed_scaling_factor": 1.7}
 MODELS = {
     "gemma2": {"final_logit_softcapping": 3.0},
