@@ -154,6 +154,15 @@ async def test_random_mixes_with_adapters(family, config, dtype, kv_dtype, tmp_p
     assert_same_in_every_condition(events)
 
 
+async def test_adapters_on_experts(tmp_path):
+    stock, adapters = tiny_model("qwen2_moe"), {"experts": tmp_path / "experts"}
+    targets = ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]
+    train_adapter(stock, adapters["experts"], target_parameters=targets)
+    model, _ = load(stock, deterministic=True)
+    events = await run_mixes(model, 1, tmp_path / "store", count=6, adapters=adapters)
+    assert events["different"] == 0
+
+
 async def test_the_default_gives_other_bits(tmp_path):
     model, _ = load(tiny_model("llama", **WIDE_HEADS))
     assert (await run_mixes(model, 0, tmp_path, count=6))["different"] > 0

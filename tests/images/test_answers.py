@@ -139,10 +139,12 @@ async def test_a_hit_may_end_anywhere_in_an_image_that_attends_both_ways():
     assert result.outputs[0].token_ids == expected("gemma3")[2]
 
 
-async def test_gemma3_runs_its_text_in_fused_layers_and_its_images_in_its_own_code():
+async def test_gemma3_runs_its_text_in_fused_layers_and_its_images_in_its_own_code(monkeypatch):
+    steps, run = [], FusedModel.__call__
     async with new_engine("gemma3") as engine:
-        assert isinstance(engine.model.fused, FusedModel)
+        monkeypatch.setattr(FusedModel, "__call__", lambda *args: steps.append(1) or run(*args))
         assert (await answers(engine))[0] == expected("gemma3")
+    assert len(steps) >= TOKENS - 1
 
 
 async def test_a_deterministic_engine_takes_text_and_refuses_images():

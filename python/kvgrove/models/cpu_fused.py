@@ -26,7 +26,7 @@ from kvgrove.kernels.backend import StepKernels
 from kvgrove.kernels.cpu import CpuStepKernels
 from kvgrove.layers import Layer, Recurrent, kv_source_of
 from kvgrove.models import lora
-from kvgrove.models.cpu_linear import PackedWeights, has_room, is_packable, max_rows
+from kvgrove.models.cpu_linear import PackedWeights, is_packable, max_rows
 from kvgrove.models.layer_parts import (
     DecoderParts,
     GatedMLP,
@@ -61,10 +61,6 @@ def fits(module: "PreTrainedModel", parts: DecoderParts, layers: Sequence[Layer]
     )
 
 
-def can_pack(module: "PreTrainedModel", parts: DecoderParts) -> bool:
-    return has_room(_matrices(module, parts))
-
-
 def _matrices(module: "PreTrainedModel", parts: DecoderParts) -> list[torch.nn.Module]:
     paths = [path for layer in parts.layers for path in layer.linears()]
     paths += [layer.mlp.experts for layer in parts.layers if isinstance(layer.mlp, RoutedExperts)]
@@ -84,7 +80,7 @@ class FusedModel:
     ) -> None:
         self._module, self._parts, self._weights = module, parts, weights
         self._embedding = module.get_submodule(parts.embedding)
-        self.head = module.get_submodule(parts.head)
+        self._head = module.get_submodule(parts.head)
         self._dtype = self._embedding.get_parameter("weight").dtype
         self._tables = [self._table(rotary, max_context) for rotary in parts.rotaries]
         self._attending = [
@@ -98,14 +94,16 @@ class FusedModel:
             parameters=frozenset(path for _, routed in self._paths for path, _ in routed),
             called=frozenset((parts.embedding, parts.head)),
         )
-        self.max_tokens = sys.maxsize if is_deterministic else max_rows(self._dtype)
+        # The module's own code would unpack all experts for each step.
+        is_always = is_deterministic or weights.is_int8 or self.targets.parameters
+        self.max_tokens = sys.maxsize if is_always else max_rows(self._dtype)
         """A larger step is faster in the module's own code."""
 
         self._native = list(map(self._packed, parts.layers))
         self._final_norm = self._norm(parts.norm)
 
     def refresh(self) -> None:
-        """Pack the weights again, since they have changed."""
+        """Follow a change of the weights. The matrices have followed it already."""
         for index, layer in enumerate(self._parts.layers):
             self._native[index] = self._packed(layer)
         self._final_norm = self._norm(self._parts.norm)
@@ -143,7 +141,7 @@ class FusedModel:
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         scale, softcap = self._parts.logit_scale, self._parts.logit_softcap
         cpu_normalize(hidden.numpy(), self._final_norm, cpu_isas()[0])
-        logits: torch.Tensor = self.head(hidden.to(self._dtype))
+        logits: torch.Tensor = self._head(hidden.to(self._dtype))
         if scale != 1:
             logits = logits * scale
         if softcap:
@@ -184,16 +182,13 @@ class FusedModel:
 
     def _experts(self, part: RoutedExperts) -> "_Experts":
         path, scoring, bias, top_k, epsilon, scale = part.router
-        # A router is never quantized, since a small error in it changes the choice of experts.
-        weight = self._module.get_parameter(f"{path}.weight").detach()
-        matrix = CpuLinear([(weight, None)], cpu_isas()[0], torch.get_num_threads())
         gate_up, down = (
             self._weights.experts(self._module.get_parameter(f"{part.experts}.{name}"))
             for name in ("gate_up_proj", "down_proj")
         )
         vector = self._vector(bias) if bias else None
         return (
-            (matrix, scoring == "softmax", vector, top_k, epsilon, scale),
+            (self._linear(path), scoring == "softmax", vector, top_k, epsilon, scale),
             [(first, part.activation, last) for first, last in zip(gate_up, down, strict=True)],
             part.shared and self._mlp(part.shared),
             self._linear(part.shared_gate) if part.shared_gate else None,

@@ -12,7 +12,6 @@ from kvgrove._native import cpu_arithmetic, cpu_isas
 from kvgrove.errors import UnsupportedAdapterError, UnsupportedModelError
 from kvgrove.models.lora import FusedTargets, Override
 
-
 IMAGE_REFUSAL = (
     "it was loaded with deterministic=True, and torch would run a step that has an image, in an "
     "order of summation that depends on the batch"

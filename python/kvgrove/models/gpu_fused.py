@@ -41,7 +41,6 @@ class GpuFusedModel:
 
     def __init__(self, module: "PreTrainedModel", owns_weights: bool) -> None:
         self._module: Any = module
-        self.head = module.get_submodule("lm_head")
         layers = self._module.model.layers[: module.config.num_hidden_layers]
         # A weight that two modules share cannot be a view of two matrices.
         addresses = [w.data_ptr() for _, w in layers.named_parameters(remove_duplicate=False)]

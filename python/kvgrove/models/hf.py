@@ -21,11 +21,18 @@ import torch
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.errors import KVGroveError, ModelError
 from kvgrove.layers import Layer, kv_source_of
-from kvgrove.models import cpu_fused, determinism, gpu_fused, quantized_layers, query_scaling, sparse
+from kvgrove.models import (
+    cpu_fused,
+    determinism,
+    gpu_fused,
+    quantized_layers,
+    query_scaling,
+    sparse,
+)
 from kvgrove.models.cpu_fused import FusedModel
-from kvgrove.models.cpu_linear import PackedForward, PackedWeights, pack
+from kvgrove.models.cpu_linear import PackedWeights
 from kvgrove.models.hooks import forward_hooks
-from kvgrove.models.identity import ModelDigest
+from kvgrove.models.identity import ModelDigest, user_code
 from kvgrove.models.image_text import language_modules
 from kvgrove.models.indexer import Arguments, IndexerForward
 from kvgrove.models.layer_parts import DecoderParts
@@ -164,6 +171,7 @@ class TransformersModel:
         model_id: str | None,
         original: torch.nn.Module,
         is_deterministic: bool,
+        is_int8: bool,
     ) -> None:
         limit = found.limit
 
@@ -196,14 +204,16 @@ class TransformersModel:
         """Why it takes no images, unless `add_image_support` has given it the two above."""
 
         self.is_deterministic = is_deterministic
-        self.packed = PackedWeights()
-        self.fused = self._fuse(recognized)
+        # Shared weights are the user's, and their hooks may do anything with a parameter.
+        replaces = shared is None and not any(user_code(self.stock))
+        self.packed = PackedWeights(module, replaces, is_int8)
+        parts = language_modules(module)
+        packs = is_deterministic or self.packed.has_room(parts)
+        self.fused = self._fuse(recognized if packs else None)
         """The same layers in native code. Setting this to `None` leaves the module's own."""
 
-        parts = [self.fused.head] if self.fused else language_modules(module)
-        self._packed = (
-            [PackedForward(part, True) for part in parts] if is_deterministic else pack(parts)
-        )
+        if packs and not isinstance(self.fused, gpu_fused.GpuFusedModel):
+            self.packed.redirect(parts, is_deterministic)
 
     def __call__(self, step: ForwardStep, /) -> torch.Tensor:
         """Return `[len(step.logit_rows), vocab_size]` logits, made in inference mode."""
@@ -248,17 +258,15 @@ class TransformersModel:
         if parts is None or not cpu_fused.fits(module, parts, self.layers):
             if self.is_deterministic:
                 determinism.refuse_module("its weights are not all plain and of one dtype")
-        elif self.is_deterministic or cpu_fused.can_pack(module, parts):
-            return FusedModel(module, parts, self.packed, self.max_context, self.is_deterministic)
-        return None
+            return None
+        return FusedModel(module, parts, self.packed, self.max_context, self.is_deterministic)
 
     def _refresh(self) -> None:
         self.weights_version += 1
         self.digest.reset()
         if self.images:
             self.images.forget_features()
-        for forward in self._packed:
-            forward.refresh()
+        self.packed.refresh()
         if self.fused:
             self.fused.refresh()
 

@@ -379,7 +379,9 @@ def fused_stacks(
 
 def _native(stack: Stack) -> "NativeStack":
     down, up, layout, scales, shifts = stack
-    return (down, up, layout.starts) if scales is None else (down, up, layout.starts, scales, shifts)
+    return (
+        (down, up, layout.starts) if scales is None else (down, up, layout.starts, scales, shifts)
+    )
 
 
 def _by_expert(override: Override | None, name: str) -> "NativeStack | None":

@@ -39,7 +39,15 @@ _ROUTING = {"topk", "scatter_", "bool", "__invert__", "masked_fill"}
 """These are not smooth, but branch only on what `topk` chooses, and each call of that is noted."""
 
 _SMOOTH = (
-    _CASTS | _SCALINGS | _DIVISIONS | _SUMS | _INDEXINGS | _ZEROS | _LAYOUTS | _ARITHMETIC | _ROUTING
+    _CASTS
+    | _SCALINGS
+    | _DIVISIONS
+    | _SUMS
+    | _INDEXINGS
+    | _ZEROS
+    | _LAYOUTS
+    | _ARITHMETIC
+    | _ROUTING
 )
 _METADATA = {"__get__", "size", "dim", "numel", "__len__", "is_contiguous", "is_floating_point"}
 
@@ -89,7 +97,12 @@ class Tracer(torch.overrides.TorchFunctionMode):
         return tensor
 
     def note(
-        self, kind: str, path: str, inputs: tuple[torch.Tensor, ...], *shape: int, details: Any = None
+        self,
+        kind: str,
+        path: str,
+        inputs: tuple[torch.Tensor, ...],
+        *shape: int,
+        details: Any = None,
     ) -> torch.Tensor:
         """Note a call, and return random numbers of a shape as its output."""
         self.require_followed(path, *inputs)

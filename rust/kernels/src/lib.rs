@@ -27,7 +27,7 @@ mod write;
 pub use attention::Scoring;
 pub use dense::{
     Activation, Adapters, Angles, ConvStates, DecoderLayer, ExpertFactors, Experts, Factors,
-    FeedForward, GatedMlp, LayerWeights, Matrix, Mixer, Norm, Residual, Rotation, Router,
+    FeedForward, GatedMlp, LayerWeights, Linear, Matrix, Mixer, Norm, Residual, Rotation, Router,
     SelfAttention, ShortConv, softcap,
 };
 pub use element::Dtype;

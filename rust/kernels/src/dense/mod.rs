@@ -6,11 +6,16 @@
 
 mod conv;
 mod experts;
+mod float_product;
+mod int8_product;
 mod layer;
 mod lora;
 mod matrix;
 mod mlp;
 mod multipliers;
+mod panels;
+mod product;
+mod rounding;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -21,7 +26,7 @@ pub use layer::{
     Angles, DecoderLayer, FeedForward, LayerWeights, Mixer, Residual, Rotation, SelfAttention,
 };
 pub use lora::{Adapters, Factors};
-pub use matrix::Matrix;
+pub use matrix::{Linear, Matrix};
 pub use mlp::{Activation, GatedMlp};
 pub use rows::{Norm, softcap};
 
