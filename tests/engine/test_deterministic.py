@@ -135,9 +135,6 @@ async def test_smollm2_in_bfloat16(tmp_path):
         ("qwen2", {}, "float16", None),
         ("mistral", WIDE_HEADS | {"sliding_window": 40}, "float32", None),
         ("llama", WIDE_HEADS, "bfloat16", torch.float8_e4m3fn),
-        ("gemma2", {"sliding_window": 40}, "float32", None),
-        ("qwen2_moe", {}, "bfloat16", None),
-        ("lfm2", {}, "bfloat16", None),
     ],
 )
 async def test_random_mixes_with_adapters(family, config, dtype, kv_dtype, tmp_path):
@@ -154,13 +151,25 @@ async def test_random_mixes_with_adapters(family, config, dtype, kv_dtype, tmp_p
     assert_same_in_every_condition(events)
 
 
-async def test_adapters_on_experts(tmp_path):
-    stock, adapters = tiny_model("qwen2_moe"), {"experts": tmp_path / "experts"}
-    targets = ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]
-    train_adapter(stock, adapters["experts"], target_parameters=targets)
-    model, _ = load(stock, deterministic=True)
-    events = await run_mixes(model, 1, tmp_path / "store", count=6, adapters=adapters)
+ROUTED = {"target_parameters": ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "dtype"),
+    [
+        ("gemma2", {}, "float32"),
+        ("qwen2_moe", ROUTED, "float32"),
+        ("lfm2", {"target_modules": "all-linear"}, "bfloat16"),
+    ],
+)
+async def test_softcaps_experts_and_convolutions(family, targets, dtype, tmp_path):
+    stock, adapters = tiny_model(family), {"adapter": tmp_path / "adapter"}
+    train_adapter(stock, adapters["adapter"], **targets)
+    model, _ = load(stock, dtype=dtype, deterministic=True)
+    events = await run_mixes(model, 1, tmp_path / "store", count=4, adapters=adapters)
     assert events["different"] == 0
+    assert events["hit"]
+    assert events["accepted"]
 
 
 async def test_the_default_gives_other_bits(tmp_path):

@@ -135,9 +135,6 @@ def add_image_support(
     if language_model_only:
         model.image_refusal = "it was loaded with language_model_only"
         return tokenizer
-    if model.is_deterministic:
-        model.image_refusal = IMAGE_REFUSAL
-        return tokenizer
     parts = None
     with _refusing_images(model):
         if (processor := processor or load_processor(name, revision)) is None:
@@ -146,6 +143,9 @@ def add_image_support(
             for_images = _with_template(tokenizer, processor, chat_template)
             if tokenizer and not tokenizer.describe()["chat_template"]:
                 tokenizer = for_images
+            if model.is_deterministic:
+                model.image_refusal = IMAGE_REFUSAL
+                return tokenizer
             if name is None or type(config) is type(model.stock.config):
                 encoder = VisionEncoder(shallow_copy(model.stock), tower_id="")
             else:
