@@ -37,6 +37,7 @@ NAMES = {
     "read": "reading its weights",
 }
 INSTALLED = {"openvino", "llama_cpp"}
+QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 OURS = "kvgrove", ""
 SLOW_S = 20
 """A side that takes longer runs only in the first round."""
@@ -62,18 +63,14 @@ class Side:
 
     def __init__(self, stack: ExitStack, name: str, settings: Settings) -> None:
         self._name = name
-        python = (
-            Path(settings.folder).parents[1] / "venv/bin/python"
-            if name in INSTALLED
-            else sys.executable
-        )
+        python, environment = sys.executable, os.environ | QUIET
+        if name in INSTALLED:
+            python = Path(settings.folder).parents[1] / "venv/bin/python"
+            # kvgrove asks for huge pages itself.
+            environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         ours, theirs = os.pipe()
         self._answers = stack.enter_context(os.fdopen(ours))
         command = [python, "-m", f"benches.engines.run_{name}", json.dumps(settings), str(theirs)]
-        quiet = os.environ | {
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "TRANSFORMERS_VERBOSITY": "error",
-        }
         self._process = stack.enter_context(
             subprocess.Popen(
                 command,
@@ -81,7 +78,7 @@ class Side:
                 stdout=sys.stderr,
                 text=True,
                 pass_fds=[theirs],
-                env=quiet,
+                env=environment,
             )
         )
         os.close(theirs)

@@ -4,6 +4,7 @@ The 8-bit copies come from each peer's own quantizer, with its defaults.
 """
 
 import ctypes
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,7 @@ def export_gguf(model: str, path: Path) -> None:
 def quantize_gguf(_: str, path: Path) -> None:
     import llama_cpp
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
     source = path.with_name("bfloat16.gguf")

@@ -38,9 +38,9 @@ def check_build() -> None:
 class Runner:
     def __init__(self, given: Settings) -> None:
         path = Path(given.folder, "int8.gguf" if given.is_int8 else "bfloat16.gguf")
-        self._model = llama.llama_model_load_from_file(
-            bytes(path), llama.llama_model_default_params()
-        )
+        params = llama.llama_model_default_params()
+        params.load_mode = llama.LLAMA_LOAD_MODE_NONE  # A mapped file gets no huge pages.
+        self._model = llama.llama_model_load_from_file(bytes(path), params)
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
         self._given, self._context, self._shape = given, None, None
@@ -108,7 +108,7 @@ class Runner:
 
 
 def main() -> None:
-    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama.llama_backend_init()
     check_build()
     serve(Runner(settings()).run)

@@ -31,7 +31,10 @@ class Work(NamedTuple):
 
 
 OPENVINO = "pipeline=paged", "pipeline=stateful"
-OPENVINO_INT8 = "pipeline=paged", "pipeline=stateful compute=f32"
+STATEFUL_INT8 = "pipeline=stateful compute=f32 kv=f16"
+# Wide groups are the fastest, and 192 is the widest that divides all of SmolLM2's rows.
+OPENVINO_INT8 = "pipeline=paged group=192", f"{STATEFUL_INT8} group=192"
+OPENVINO_INT8_1B = "pipeline=paged group=2048", f"{STATEFUL_INT8} group=512"
 LLAMA_CPP = "flash=0", "flash=1"
 READ = "by=sum", "by=amax"
 
@@ -61,7 +64,7 @@ WORK = {
     ),
     "beams": Work(
         {"whole": "16 beams, 1,000 + 32 tokens"},
-        {"transformers": Peer(target=20, is_slow=True), "openvino": Peer(("pipeline=paged",), 4)},
+        {"transformers": Peer(target=20, is_slow=True), "openvino": Peer(OPENVINO, 4)},
         own_tokens=1000,
         new_tokens=32,
         width=16,
@@ -104,7 +107,7 @@ WORK = {
             "prefill": "Prefill, 256 tokens, 1B model, 8-bit weights",
             "decode": "Decode, batch 1, 1B model, 8-bit weights",
         },
-        {"openvino": Peer(OPENVINO_INT8), "llama_cpp": Peer(LLAMA_CPP), "read": Peer(READ)},
+        {"openvino": Peer(OPENVINO_INT8_1B), "llama_cpp": Peer(LLAMA_CPP), "read": Peer(READ)},
         own_tokens=256,
         new_tokens=17,
         is_1b=True,
