@@ -20,7 +20,9 @@ IMAGE_REFUSAL = (
 
 def id_suffix() -> str:
     """Keep stores and connectors from serving blocks that were summed in another order."""
-    return "+deterministic-" + cpu_arithmetic(cpu_isas()[0]).replace(" ", "-")
+    # torch computes the rotary angles.
+    parts = "+deterministic", *cpu_arithmetic(cpu_isas()[0]).split(), torch.__version__
+    return "-".join(parts)
 
 
 def refuse_device(device: torch.device) -> None:
