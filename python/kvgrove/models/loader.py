@@ -30,6 +30,7 @@ from kvgrove.models.hf import TransformersModel, redirect
 from kvgrove.models.identity import ModelDigest, checkpoint_id
 from kvgrove.models.image_text import auto_class, remove_towers, takes_images
 from kvgrove.models.kv_scales import Scales, by_cache_layer, module_kv_scales, read_kv_scales
+from kvgrove.models.layer_parts import DecoderParts
 from kvgrove.models.probe import probe, refuse_by_config
 from kvgrove.models.quantization import (
     LIBRARY_METHODS,
@@ -39,8 +40,10 @@ from kvgrove.models.quantization import (
     refuse_quantized,
 )
 from kvgrove.models.quantized_layers import has_quantized_layers, prepare_layers
+from kvgrove.models.recognition import recognize
 from kvgrove.models.self_check import check_against_stock
 from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.models.tracing import UnrecognizedError
 from kvgrove.models.trainer import unwrap_model
 from kvgrove.models.weights import SharedWeights, main_dtype, replicate, shallow_copy
 from kvgrove.storage.memory import resolve_device
@@ -140,8 +143,8 @@ def load(
         prepare_layers(replica, dtype)
         if deterministic:
             determinism.refuse_device(device)
-            determinism.refuse_module(replica)
         stock = shallow_copy(replica)
+        parts = _fused_parts(replica, deterministic) if device.type == "cpu" else None
         redirect(replica)
         with _RefuseReads(module) if is_users else nullcontext():
             found = probe(replica)
@@ -153,7 +156,15 @@ def load(
         suffix = int8.ID_SUFFIX * is_int8 + determinism.id_suffix() * deterministic
         digest = ModelDigest(stock, model_id, suffix)
         model = TransformersModel(
-            replica, found, digest, shared, model_id, original or module, deterministic, is_int8
+            replica,
+            found,
+            parts,
+            digest,
+            shared,
+            model_id,
+            original or module,
+            deterministic,
+            is_int8,
         )
         kv_scales |= module_kv_scales(replica)
         model.kv_scales = by_cache_layer(kv_scales, found.layers, found.decoder_layers)
@@ -162,6 +173,15 @@ def load(
         if is_cast and is_stored:  # Stores know a checkpoint by its weights before the cast.
             model.digest.reset(checkpoint_id(module))
     return model, text
+
+
+def _fused_parts(module: "PreTrainedModel", deterministic: bool) -> DecoderParts | None:
+    try:
+        return recognize(module)
+    except UnrecognizedError as error:
+        if deterministic:
+            determinism.refuse_module(str(error))
+        return None
 
 
 class _RefuseReads(torch.overrides.TorchFunctionMode):
