@@ -20,14 +20,19 @@ PROMPT = random_tokens(40, 0)
 CACHE = kg.CacheConfig(max_tokens=1024, state_slots=8)
 
 
-def rounded(x):
-    """Round along the last dimension."""
-    scale = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-37)
-    return (x * scale.reciprocal()).round() * scale
+def rounded(x, is_weight=True):
+    """Round groups along the last dimension. A weight's scale is rounded up to 8 digits."""
+    groups = []
+    for group in x.split(64, -1):
+        scale = (group.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+        if is_weight:
+            fraction, exponent = scale.frexp()
+            scale = ((fraction * 256).ceil() / 256).ldexp(exponent)
+        groups.append((group * scale.reciprocal()).round() * scale)
+    return torch.cat(groups, -1)
 
 
-def rounded_in_groups(x):
-    return torch.cat([rounded(group) for group in x.split(64, -1)], -1)
+rounded_inputs = partial(rounded, is_weight=False)
 
 
 def with_rounded_weights(stock):
@@ -75,7 +80,7 @@ def test_a_product_is_that_of_the_rounded_factors(isa, rows, outputs, inputs):
     randn = partial(torch.randn, generator=torch.Generator().manual_seed(rows))
     weight, bias, x = randn(outputs, inputs), randn(outputs), randn(rows, inputs)
     weight[1], x[:, 3] = 0, 1000
-    expected = rounded_in_groups(x).double() @ rounded(weight).double().T + bias
+    expected = rounded_inputs(x).double() @ rounded(weight).double().T + bias
     actual = product(isa, weight, bias, x)
     torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=1e-3)
     assert product(isa, weight, bias, x[-1:]).equal(actual[-1:])
@@ -112,7 +117,7 @@ async def test_layers_round_their_inputs_in_groups():
     oracle = with_rounded_weights(stock)
     for part in oracle.modules():
         if isinstance(part, torch.nn.Linear):
-            part.register_forward_pre_hook(lambda _, args: rounded_in_groups(*args))
+            part.register_forward_pre_hook(lambda _, args: rounded_inputs(*args))
     for is_shared in False, True:
         async with int8_engine(stock, share_weights=is_shared) as engine:
             assert distance(await logprobs(engine), oracle) < 1e-4
@@ -145,11 +150,11 @@ async def test_adapters_apply_to_the_rounded_model(config, tmp_path):
 
 
 async def test_a_store_keeps_rounded_and_unrounded_blocks_apart(tmp_path):
-    # Rounding changes none of these weights, but the layers still round their inputs.
-    stock, hits = with_rounded_weights(tiny_model("llama")).bfloat16(), []
+    # With a cast, stores know both engines by the same weights.
+    stock, hits = tiny_model("llama").bfloat16(), []
     for quantization in None, "int8", "int8", None:
-        stores = [kg.DiskStore(tmp_path)]
-        async with int8_engine(stock, quantization=quantization, stores=stores) as engine:
+        options = {"stores": [kg.DiskStore(tmp_path)], "dtype": "float32"}
+        async with int8_engine(stock, quantization=quantization, **options) as engine:
             hits.append((await engine.generate(PROMPT, greedy(1))).cached_tokens > 0)
     assert hits == [False, False, True, True]
 

@@ -66,7 +66,7 @@ def test_flags_change_the_size(plan, flags, size):
 
 def test_quantization_shows_what_the_weights_take(plan):
     found = json.loads(plan("llama", "--memory", "1MiB", "--quantization", "int8", "--json")[1])
-    sizes = re.search(r"take ([\d.]+) KiB with int8, and ([\d.]+) KiB without", found["notes"][-1])
+    sizes = re.search(r"take ([\d.]+) .iB with int8, and ([\d.]+) .iB without", found["notes"][-1])
     assert 0.5 < float(sizes[1]) / float(sizes[2]) < 0.7
     assert found["token_bytes"] == [{"from_length": 0, "bytes": 256}]
 

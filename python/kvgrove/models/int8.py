@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 ID_SUFFIX = "+int8-1"
 """Part of the ids of stored blocks. The number grows with every change to the rounding."""
 
+_ROUNDED_BYTES = 1 + 2 / 64
+"""A weight, and its share of its group's scale."""
+
 _STAYS_EXACT = re.compile(r"(^|\.)(gate|\w*router|indexer|lora_[AB])(\.|$)")
 """Layers that choose experts or tokens, where an error changes the choice, and PEFT's factors."""
 
@@ -55,9 +58,11 @@ def rounded_weights(module: Any) -> Iterator[torch.Tensor]:
 def rounded_bytes(module: "PreTrainedModel", itemsize: int) -> int:
     """Return the size of all weights, if those that are not rounded take `itemsize` each."""
     rounded = set(map(id, rounded_weights(module)))
-    return sum(
-        each.numel() * (1 if id(each) in rounded else itemsize) for each in module.parameters()
+    sizes = (
+        weight.numel() * (_ROUNDED_BYTES if id(weight) in rounded else itemsize)
+        for weight in module.parameters()
     )
+    return round(sum(sizes))
 
 
 def is_linear(part: torch.nn.Module) -> bool:

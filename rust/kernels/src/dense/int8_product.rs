@@ -1,12 +1,15 @@
 //! A product with 8-bit weights.
 //!
-//! Each *group* of a row's inputs is rounded to 8 bits with a scale of its own, so a large input
-//! costs only its neighbours their precision, and no row bears on another. A group's sums are exact
-//! integers, whatever the instructions. They are then scaled, and added in `f32`.
+//! Each *group* of an output's weights, and of a row's inputs, is rounded to 8 bits with a scale of
+//! its own. So a large value costs only its neighbours their precision, and no row bears on another.
+//! A group's sums are exact integers, whatever the instructions. They are scaled and added in `f32`.
+
+use half::bf16;
 
 use super::panels::INT8_OFFSET;
 use super::product::{Pass, Passes, Product};
 use super::rounding::{round_to_int8, scale_of};
+use crate::element::Element;
 use crate::simd::{ByteDot, ByteKernel, Isa, Simd};
 
 pub(super) const GROUP: usize = 64;
@@ -111,9 +114,14 @@ impl<D: ByteDot> Int8Passes<'_, D> {
     #[inline(always)]
     fn sums<const R: usize, const PREFETCHES: bool>(&self, pass: &mut Pass) -> [Sums<D>; R] {
         let (dot, simd) = (self.dot, self.dot.simd());
-        let count = self.product.panels.inputs.div_ceil(GROUP);
-        let mut sums = [[simd.splat(0.0); 2]; R];
-        for groups in self.groups[pass.first_row * count..][..R * count].as_chunks::<R>().0 {
+        let (panels, lanes) = (self.product.panels, D::Simd::LANES);
+        let count = panels.inputs.div_ceil(GROUP);
+        let bias = panels.bias[pass.first_column..][..2 * lanes].as_ptr();
+        // SAFETY: the slice is two vectors long.
+        let mut sums = [unsafe { [simd.load(bias), simd.load(bias.add(lanes))] }; R];
+        let groups = self.groups[pass.first_row * count..][..R * count].as_chunks::<R>().0;
+        let scales = panels.scales(pass.first_column).chunks_exact(2 * lanes);
+        for (groups, scales) in groups.iter().zip(scales) {
             let mut exact = [[dot.start(0); 2]; R];
             for (exact, group) in exact.iter_mut().zip(groups) {
                 *exact = [dot.start(group.correction); 2];
@@ -129,20 +137,13 @@ impl<D: ByteDot> Int8Passes<'_, D> {
                 }
                 pass.advance::<PREFETCHES>(Self::STEP_BYTES);
             }
+            // SAFETY: the scales are a chunk.
+            let scales = unsafe { bf16::load_chunk(simd, scales.as_ptr()) };
             for ((sums, exact), group) in sums.iter_mut().zip(exact).zip(groups) {
-                for (sum, exact) in sums.iter_mut().zip(exact) {
-                    *sum = simd.mul_add(dot.to_floats(exact), simd.splat(group.scale), *sum);
+                for half in 0..2 {
+                    let scaled = simd.mul(dot.to_floats(exact[half]), scales[half]);
+                    sums[half] = simd.mul_add(scaled, simd.splat(group.scale), sums[half]);
                 }
-            }
-        }
-        for half in 0..2 {
-            let (panels, lanes) = (self.product.panels, D::Simd::LANES);
-            let scales = &panels.scales[pass.first_column + half * lanes..][..lanes];
-            let bias = &panels.bias[pass.first_column + half * lanes..][..lanes];
-            // SAFETY: each slice is a vector long.
-            let (scales, bias) = unsafe { (simd.load(scales.as_ptr()), simd.load(bias.as_ptr())) };
-            for sums in &mut sums {
-                sums[half] = simd.mul_add(sums[half], scales, bias);
             }
         }
         sums

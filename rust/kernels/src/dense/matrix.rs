@@ -42,7 +42,7 @@ impl Matrix {
         Self::in_format(layers, format, float_product::panel_width(isa), isa, threads)
     }
 
-    /// Rounds the layers' weights to 8 bits, with a scale for each output.
+    /// Rounds the layers' weights to 8 bits, with a scale for each output and group of inputs.
     pub fn int8(layers: &[Linear], isa: Isa, threads: usize) -> Result<Self> {
         Self::in_format(layers, Format::Int8, int8_product::panel_width(isa), isa, threads)
     }

@@ -6,9 +6,11 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
+use half::bf16;
+
 use super::int8_product::GROUP;
 use super::multipliers::RUN;
-use super::rounding::{round_to_int8, scale_of};
+use super::rounding::{round_to_int8, round_up_to_bf16, scale_of};
 use crate::element::Dtype;
 use crate::simd::{CACHE_LINE_BYTES, Isa, Kernel, Simd};
 use crate::tensor::Tensor;
@@ -45,14 +47,15 @@ pub(super) struct Panels {
     pub inputs: usize,
     /// For each output, padded to whole panels.
     pub bias: Vec<f32>,
-    /// Like `bias`: the factor of each output's 8-bit weights.
-    pub scales: Vec<f32>,
+    /// The factors of 8-bit weights, as `[panel, group, lane, vector]`.
+    scales: Vec<bf16>,
 }
 
 impl Panels {
     pub fn new(format: Format, width: usize, inputs: usize, outputs: usize) -> Self {
         let bias = vec![0.0; outputs.next_multiple_of(width)];
-        let mut new = Self { lines: vec![], format, width, inputs, scales: bias.clone(), bias };
+        let mut new = Self { lines: vec![], format, width, inputs, scales: vec![], bias };
+        new.scales = vec![bf16::ZERO; new.bias.len() * new.groups()];
         new.lines = vec![EMPTY; new.bias.len() * new.row_bytes() / CACHE_LINE_BYTES];
         new
     }
@@ -79,18 +82,26 @@ impl Panels {
         &self.lines[index * lines..][..lines]
     }
 
+    /// The scales of the panel that begins with this output.
+    pub fn scales(&self, first: usize) -> &[bf16] {
+        &self.scales[first * self.groups()..][..self.width * self.groups()]
+    }
+
     /// Stores `[outputs, 1, inputs]` from the output `first` on. A float format must hold them.
     pub fn write(&mut self, first: usize, weight: Tensor, isa: Isa, threads: usize) {
         let (format, width, row_bytes) = (self.format, self.width, self.row_bytes());
         let (end, lines) = (first + weight.shape()[0], self.panel_bytes() / CACHE_LINE_BYTES);
         assert!(end <= self.bias.len() && weight.shape()[1..] == [1, self.inputs]);
-        let panels = self.lines.chunks_mut(lines).zip(self.scales.chunks_mut(width)).enumerate();
+        let groups = self.groups();
+        let panels = self.lines.chunks_mut(lines);
+        let panels = panels.zip(self.scales.chunks_mut(width * groups)).enumerate();
         let panels = panels.take(end.div_ceil(width)).skip(first / width);
         threads::for_each_item(threads, panels, |(index, (panel, scales))| {
             let outputs = first.max(index * width)..end.min((index + 1) * width);
             let (column, mut rows) = (outputs.start % width, Rows::new(outputs.len(), row_bytes));
-            for ((output, row), scale) in outputs.zip(rows.iter_mut()).zip(&mut scales[column..]) {
-                isa.run(Encode { weight, output: output - first, format, row, scale });
+            for (output, row) in outputs.zip(rows.iter_mut()) {
+                let scales = &mut scales[scale_index(output, width)..];
+                isa.run(Encode { weight, output: output - first, format, row, scales, width });
             }
             match format {
                 Format::Float16 => rows.scatter::<u16>(panel, width, column),
@@ -113,11 +124,17 @@ impl Panels {
                 Format::Float16 => rows.gather::<u16>(self.panel(index), width, start % width),
                 _ => rows.gather::<u32>(self.panel(index), width, start % width),
             }
-            let rows = rows.iter_mut().zip(&self.scales[start..]);
-            for ((row, &scale), out) in rows.zip(out.chunks_exact_mut(out_bytes)) {
-                isa.run(Decode { row, format, scale, dtype, out });
+            let rows = rows.iter_mut().zip(start..);
+            for ((row, output), out) in rows.zip(out.chunks_exact_mut(out_bytes)) {
+                let scales = &self.scales(index * width)[scale_index(output, width)..];
+                isa.run(Decode { row, format, scales, width, dtype, out });
             }
         });
+    }
+
+    /// The scales of one output. Floats have one, which is not used.
+    fn groups(&self) -> usize {
+        if self.format == Format::Int8 { self.inputs.div_ceil(GROUP) } else { 1 }
     }
 
     /// The size of one output's weights, with their padding.
@@ -128,6 +145,11 @@ impl Panels {
             Format::Int8 => self.inputs.next_multiple_of(GROUP),
         }
     }
+}
+
+/// The place of an output's scale among those of its panel for one group.
+fn scale_index(output: usize, width: usize) -> usize {
+    output % (width / 2) * 2 + output % width / (width / 2)
 }
 
 /// Numbers, and arrays of them, for which any bytes are a value.
@@ -201,12 +223,14 @@ struct Encode<'a> {
     output: usize,
     format: Format,
     row: &'a mut [Line],
-    scale: &'a mut f32,
+    /// The output's own are `width` apart.
+    scales: &'a mut [bf16],
+    width: usize,
 }
 
 impl Kernel for Encode<'_> {
     fn run<S: Simd>(self, simd: S) {
-        let Self { weight, output, format, row, scale } = self;
+        let Self { weight, output, format, row, scales, width } = self;
         if is_verbatim(format, weight.dtype()) {
             // SAFETY: see the type.
             return unsafe { weight.copy_head(output, 0, row.as_mut_ptr().cast()) };
@@ -218,10 +242,13 @@ impl Kernel for Encode<'_> {
                 // SAFETY: see the type.
                 unsafe { weight.widen_head(simd, output, 0, &mut wide) };
                 if format == Format::Int8 {
-                    *scale = scale_of(&wide);
-                    let inverse = scale.recip();
-                    for (to, &from) in words_mut::<u8>(row).iter_mut().zip(&wide) {
-                        *to = INT8_OFFSET.wrapping_add_signed(round_to_int8(from * inverse));
+                    let groups = words_mut::<u8>(row).chunks_mut(GROUP).zip(wide.chunks(GROUP));
+                    for ((to, from), scale) in groups.zip(scales.iter_mut().step_by(width)) {
+                        *scale = round_up_to_bf16(scale_of(from));
+                        let inverse = scale.to_f32().recip();
+                        for (to, &from) in to.iter_mut().zip(from) {
+                            *to = INT8_OFFSET.wrapping_add_signed(round_to_int8(from * inverse));
+                        }
                     }
                 } else {
                     for (to, from) in words_mut::<u16>(row).iter_mut().zip(&wide) {
@@ -237,14 +264,15 @@ impl Kernel for Encode<'_> {
 struct Decode<'a> {
     row: &'a [Line],
     format: Format,
-    scale: f32,
+    scales: &'a [bf16],
+    width: usize,
     dtype: Dtype,
     out: &'a mut [u8],
 }
 
 impl Kernel for Decode<'_> {
     fn run<S: Simd>(self, simd: S) {
-        let Self { row, format, scale, dtype, out } = self;
+        let Self { row, format, scales, width, dtype, out } = self;
         if is_verbatim(format, dtype) {
             return out.copy_from_slice(&words(row)[..out.len()]);
         }
@@ -253,8 +281,12 @@ impl Kernel for Decode<'_> {
             #[inline(always)]
             || {
                 if format == Format::Int8 {
-                    for (to, &from) in wide.iter_mut().zip(words::<u8>(row)) {
-                        *to = f32::from(from.wrapping_sub(INT8_OFFSET) as i8) * scale;
+                    let groups = wide.chunks_mut(GROUP).zip(words::<u8>(row).chunks(GROUP));
+                    for ((to, from), scale) in groups.zip(scales.iter().step_by(width)) {
+                        let scale = scale.to_f32();
+                        for (to, &from) in to.iter_mut().zip(from) {
+                            *to = f32::from(from.wrapping_sub(INT8_OFFSET) as i8) * scale;
+                        }
                     }
                 } else {
                     for (to, &from) in wide.iter_mut().zip(words::<u16>(row)) {
