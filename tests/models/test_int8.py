@@ -23,7 +23,7 @@ CACHE = kg.CacheConfig(max_tokens=1024, state_slots=8)
 def rounded(x, is_weight=True):
     """Round groups along the last dimension. A weight's scale is rounded up to 8 digits."""
     groups = []
-    for group in x.split(64, -1):
+    for group in x.split(32, -1):
         scale = (group.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
         if is_weight:
             fraction, exponent = scale.frexp()

@@ -14,10 +14,10 @@ from kvgrove.models.quantized_layers import has_quantized_layers
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-ID_SUFFIX = "+int8-1"
+ID_SUFFIX = "+int8-2"
 """Part of the ids of stored blocks. The number grows with every change to the rounding."""
 
-_ROUNDED_BYTES = 1 + 2 / 64
+_ROUNDED_BYTES = 1 + 2 / 32
 """A weight, and its share of its group's scale."""
 
 _STAYS_EXACT = re.compile(r"(^|\.)(gate|\w*router|indexer|lora_[AB])(\.|$)")

@@ -12,7 +12,7 @@ use super::rounding::{round_to_int8, scale_of};
 use crate::element::Element;
 use crate::simd::{ByteDot, ByteKernel, Isa, Simd};
 
-pub(super) const GROUP: usize = 64;
+pub(super) const GROUP: usize = 32;
 
 pub(super) fn panel_width(isa: Isa) -> usize {
     struct Width;

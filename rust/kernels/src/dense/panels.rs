@@ -142,7 +142,7 @@ impl Panels {
         match self.format {
             Format::Float32 => 4 * self.inputs.next_multiple_of(RUN),
             Format::Float16 | Format::BFloat16 => 2 * self.inputs.next_multiple_of(RUN),
-            Format::Int8 => self.inputs.next_multiple_of(GROUP),
+            Format::Int8 => self.inputs.next_multiple_of(CACHE_LINE_BYTES),
         }
     }
 }

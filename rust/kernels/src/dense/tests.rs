@@ -3,6 +3,7 @@
 use half::bf16;
 
 use super::Matrix;
+use super::int8_product::GROUP;
 use crate::error::Result;
 use crate::{Dtype, Isa, Tensor};
 
@@ -69,7 +70,7 @@ fn an_8_bit_product_is_exact_for_any_shape() {
     for rows in 0..30 {
         let (inputs, outputs) = (rng.usize(1..200), rng.usize(1..70));
         let mut integer = |i: usize| {
-            let is_extreme = (i % inputs).is_multiple_of(64) || rng.bool();
+            let is_extreme = (i % inputs).is_multiple_of(GROUP) || rng.bool();
             f32::from(if is_extreme { [-127, 127][rng.usize(..2)] } else { rng.i8(-127..) })
         };
         let [x, weight] = [rows, outputs].map(|n| (0..n * inputs).map(&mut integer).collect());
