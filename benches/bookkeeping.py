@@ -1,7 +1,7 @@
 """Bookkeeping costs beside SGLang's and vLLM's: `python -m benches.bookkeeping [--trace FILE]`.
 
-Each cache runs the jobs of `benches/peers/workload.py` in a process of its own. They take turns for
-some rounds, and each figure is the lowest of them. The peers are installed on first use.
+Each cache runs the jobs of `benches/peers/workload.py` in one warm process of its own. They take
+turns for some rounds, and each figure is the lowest. The peers are installed on first use.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from benches.table import Row, show
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ("sglang", "vllm")
-ROUNDS = 5
+ROUNDS = 3
 NAMES = {"sglang": "SGLang", "vllm": "vLLM"}
 
 
@@ -90,14 +90,15 @@ def rows(trace: Path | None, peers: Collection[str] = PEERS, rounds: int = ROUND
 
 
 def measure(runs: Collection[Run], trace: Path | None, rounds: int) -> Reports:
-    """Return each run's report of each round. Memory is the same in all, and is measured once."""
+    """Return each run's report of each round. Memory is the same in all, and is measured first."""
     reports: Reports = {run: [] for run in runs}
     with ExitStack() as stack:
         caches = dict.fromkeys(run.cache for run in runs)
         drivers = {cache: stack.enter_context(_start(cache, trace)) for cache in caches}
         for driver in drivers.values():
             _answer(driver)  # Its version. No job is timed while a driver is starting.
-        for run in [*runs, *[run for run in runs if run.job.kind != "memory"] * (rounds - 1)]:
+        timed = [run for run in runs if run.job.kind != "memory"]
+        for run in [*(run for run in runs if run not in timed), *timed * rounds]:
             print(json.dumps(run.job), file=drivers[run.cache].stdin, flush=True)
             reports[run].append(json.loads(_answer(drivers[run.cache])))
     return reports

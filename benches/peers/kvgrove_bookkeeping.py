@@ -1,8 +1,8 @@
 """kvgrove's cache and engine, on `device="meta"`, as a contender."""
 
 import asyncio
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 import kvgrove as kg
 from benches.peers import workload
 from benches.peers.traffic import MAX_SEQ_TOKENS, Tokens
-from benches.peers.workload import BLOCK_TOKENS, DECODE_TOKEN, Admission, Contender
+from benches.peers.workload import BLOCK_TOKENS, DECODE_TOKEN, Admission, Contender, Steps
 
 LAYERS = [kg.Attention(num_kv_heads=1, head_dim=64)]
 
@@ -31,7 +31,7 @@ def new_admit(pool_tokens: int, eviction: str = "lru") -> Callable[[Tokens | lis
     return admit
 
 
-def new_cache_steps(prompts: list[Tokens], pool_tokens: int) -> Callable[[int], None]:
+def new_cache_steps(prompts: list[Tokens], pool_tokens: int) -> Steps:
     cache = kg.KVCacheManager(LAYERS, config(pool_tokens), device="meta")
     seqs, tokens = [cache.open(prompt) for prompt in prompts], np.full(len(prompts), DECODE_TOKEN)
 
@@ -66,11 +66,14 @@ class StandIn:
     def take_steps(self, steps: int) -> None:
         self._steps_left = steps
         self._loop.run_forever()
+        if self._steps_left > 0:
+            raise RuntimeError("the engine has ended early")
 
 
+@contextmanager
 def new_engine_steps(
     prompts: list[Tokens], pool_tokens: int, *, streams: bool, hands_over: bool
-) -> Callable[[int], None]:
+) -> Iterator[Callable[[int], None]]:
     """Unless it `hands_over`, the engine calls the model on its own thread, as vLLM's side does."""
     loop = asyncio.new_event_loop()
     model = StandIn(len(prompts), loop)
@@ -99,12 +102,16 @@ def new_engine_steps(
 
     if not hands_over:
         engine._core.executor.submit = call
-    model.task = loop.create_task(serve())
-    model.task.add_done_callback(
-        lambda task: sys.exit(f"the engine ended: {task.exception()!r:.500}")
-    )
-    model.take_steps(1)  # The prefill.
-    return model.take_steps
+    task = loop.create_task(serve())
+    task.add_done_callback(lambda _: loop.stop())
+    try:
+        model.take_steps(1)  # The prefill.
+        yield model.take_steps
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+        loop.close()
 
 
 def main() -> None:

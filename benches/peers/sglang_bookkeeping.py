@@ -36,7 +36,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from benches.peers import workload
 from benches.peers.traffic import MAX_SEQ_TOKENS, Tokens
-from benches.peers.workload import BLOCK_TOKENS, DECODE_TOKEN, Admission, Contender
+from benches.peers.workload import BLOCK_TOKENS, DECODE_TOKEN, Admission, Contender, Steps
 
 
 def as_array(tokens: Tokens) -> "array[int]":
@@ -87,7 +87,7 @@ def new_list_admit(pool_tokens: int) -> Callable[[list[int]], int]:
     return lambda prompt: admit(array("q", prompt))
 
 
-def new_steps(prompts: list[Tokens], pool_tokens: int) -> Callable[[int], None]:
+def new_steps(prompts: list[Tokens], pool_tokens: int) -> Steps:
     length = workload.DECODE_PROMPT_TOKENS
     steps = workload.WARM_UP_STEPS + workload.DECODE_STEPS
     cache = new_cache(pool_tokens, len(prompts), length + steps)

@@ -32,7 +32,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from benches.peers import workload
 from benches.peers.traffic import MAX_SEQ_TOKENS, Tokens
-from benches.peers.workload import BLOCK_TOKENS, DECODE_TOKEN, Admission, Contender
+from benches.peers.workload import BLOCK_TOKENS, DECODE_TOKEN, Admission, Contender, Steps
 
 NewRequest: TypeAlias = Callable[[list[int]], Request]
 
@@ -82,7 +82,7 @@ def new_admit(new_request: NewRequest, pool_tokens: int) -> Callable[[list[int]]
 
 def new_cache_steps(
     new_request: NewRequest, prompts: list[Tokens], pool_tokens: int
-) -> Callable[[int], None]:
+) -> Steps:
     manager = new_manager(pool_tokens)
     requests = [new_request(tokens.tolist()) for tokens in prompts]
     for request in requests:
@@ -129,7 +129,7 @@ def new_scheduler(sequences: int, step_tokens: int, pool_tokens: int) -> Schedul
 
 def new_scheduler_steps(
     new_request: NewRequest, prompts: list[Tokens], pool_tokens: int
-) -> Callable[[int], None]:
+) -> Steps:
     scheduler = new_scheduler(len(prompts), sum(map(len, prompts)), pool_tokens)
     for tokens in prompts:
         scheduler.add_request(new_request(tokens.tolist()))
