@@ -244,6 +244,17 @@ impl CacheHandle {
         self.0.with(py, |cache| ids.iter().map(|&id| Ok(cache.sequence(id)?.width())).sum())
     }
 
+    fn cascade_order(
+        &self,
+        sequences: &Bound<'_, PyTuple>,
+        counts: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<Vec<usize>>> {
+        let (ids, counts) = (self.ids(sequences)?, convert::sizes(counts, "counts")?);
+        require_one_each("counts", counts.len(), ids.len())?;
+        let parts = Vec::from_iter(ids.into_iter().zip(counts));
+        self.0.with(sequences.py(), |cache| cache.cascade_order(&parts))
+    }
+
     fn headroom(&self, sequences: &Bound<'_, PyTuple>, may_follow: bool) -> PyResult<isize> {
         let parts = self.parts(sequences, None, None, may_follow)?;
         self.0.with(sequences.py(), |cache| cache.headroom(&parts))
@@ -325,8 +336,12 @@ impl CacheHandle {
         supplied: Option<Vec<usize>>,
         may_follow: bool,
     ) -> PyResult<Vec<StepPart>> {
-        let mut parts: Vec<_> = self.ids(sequences)?.into_iter().map(StepPart::new).collect();
-        parts.iter_mut().for_each(|part| part.may_follow = may_follow);
+        let part = |id| {
+            let mut part = StepPart::new(id);
+            part.may_follow = may_follow;
+            part
+        };
+        let mut parts: Vec<_> = self.ids(sequences)?.into_iter().map(part).collect();
         if let Some(counts) = counts.map(|counts| convert::sizes(counts, "counts")).transpose()? {
             require_one_each("counts", counts.len(), parts.len())?;
             parts.iter_mut().zip(counts).for_each(|(part, count)| part.count = Some(count));
@@ -340,13 +355,16 @@ impl CacheHandle {
 
     fn ids(&self, sequences: &Bound<'_, PyTuple>) -> PyResult<Vec<SequenceId>> {
         let mut ids = Vec::with_capacity(sequences.len());
+        let mut checked_type = std::ptr::null_mut();
         for (index, item) in sequences.iter_borrowed().enumerate() {
-            let Ok(sequence) = item.cast::<SequenceBase>() else {
+            if item.get_type_ptr() != checked_type && !item.is_instance_of::<SequenceBase>() {
                 let kind = item.get_type().name()?;
                 let text = format!("seqs must hold sequences from `open`, not a {kind}");
                 return Err(ArgumentTypeError::new_err(text));
-            };
-            let handle = sequence.get().handle.get();
+            }
+            checked_type = item.get_type_ptr();
+            // SAFETY: its type has been checked, for this item or for an earlier one of the tuple.
+            let handle = unsafe { item.cast_unchecked::<SequenceBase>() }.get().handle.get();
             if !handle.cache.is(&self.0) {
                 let text = format!("sequence {index} belongs to another cache");
                 return Err(InvalidArgumentError::new_err(text));

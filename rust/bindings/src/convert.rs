@@ -89,16 +89,44 @@ fn from_item(item: &Bound<'_, PyAny>, name: &str, index: usize) -> PyResult<u32>
 }
 
 fn from_slice<T: Copy + Into<i64>>(items: &[T], name: &str) -> PyResult<Vec<u32>> {
-    // This pass has no branch, so the compiler turns it into vector code.
-    let mut bits = 0;
-    let wide = || items.iter().map(|&item| item.into());
-    let values = wide().map(|value| (bits |= value, value as u32).1).collect();
+    let (values, bits) = narrow(items);
     if is_natural(bits) {
         return Ok(values);
     }
-    let (index, value) =
-        wide().enumerate().find(|&(_, value)| !is_natural(value)).unwrap_or((0, bits));
+    let (index, value) = items
+        .iter()
+        .map(|&item| item.into())
+        .enumerate()
+        .find(|&(_, value)| !is_natural(value))
+        .unwrap_or((0, bits));
     Err(out_of_range(name, index, value))
+}
+
+/// Returns the items' low 32 bits, and the union of all their bits.
+fn narrow<T: Copy + Into<i64>>(items: &[T]) -> (Vec<u32>, i64) {
+    // This pass has no branch, so the compiler turns it into vector code.
+    #[inline(always)]
+    fn portable<T: Copy + Into<i64>>(items: &[T]) -> (Vec<u32>, i64) {
+        let (mut values, mut bits) = (Vec::with_capacity(items.len()), 0);
+        for (value, &item) in values.spare_capacity_mut().iter_mut().zip(items) {
+            bits |= item.into();
+            value.write(item.into() as u32);
+        }
+        // SAFETY: the capacity is at least the number of items, so the loop has written so many.
+        unsafe { values.set_len(items.len()) };
+        (values, bits)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T: Copy + Into<i64>>(items: &[T]) -> (Vec<u32>, i64) {
+            portable(items)
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { with_avx2(items) };
+    }
+    portable(items)
 }
 
 fn is_natural(value: i64) -> bool {

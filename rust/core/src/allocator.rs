@@ -103,8 +103,9 @@ impl Allocator {
         let (Some(&first), Some(&last)) = (blocks.first(), blocks.last()) else {
             return;
         };
-        for pair in blocks.windows(2) {
-            self.link(pair[0], pair[1]);
+        let links = &*self.links;
+        for (&block, &next) in blocks.iter().zip(&blocks[1..]) {
+            links[block as usize].store(next ^ (block + 1), Relaxed);
         }
         self.free.fetch_add(blocks.len(), Relaxed);
         let mut head = self.head.load(Relaxed);
@@ -119,10 +120,18 @@ impl Allocator {
 
     /// Fills `blocks` from the list at `block` and returns what follows, or `None` if it ends.
     fn walk(&self, mut block: BlockId, blocks: &mut [BlockId]) -> Option<BlockId> {
-        for entry in blocks {
-            let link = self.links.get(block as usize)?.load(Relaxed);
-            *entry = block;
-            block = link ^ (block + 1);
+        let mut entries = blocks.iter_mut();
+        while entries.len() > 0 {
+            // Inside an ascending run no load waits for the one before it.
+            let links = self.links.get(block as usize..).filter(|links| !links.is_empty())?;
+            let mut jump = 0;
+            for (link, entry) in links.iter().zip(&mut entries) {
+                (*entry, block, jump) = (block, block + 1, link.load(Relaxed));
+                if jump != 0 {
+                    break;
+                }
+            }
+            block ^= jump;
         }
         Some(block)
     }

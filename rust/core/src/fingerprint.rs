@@ -30,6 +30,27 @@ pub(crate) fn of_blocks(
     })
 }
 
+/// Like [`of_blocks`], all at once. Blocks of the default size get a loop that is unrolled for it.
+pub(crate) fn of_all_blocks(
+    mut before: Fingerprint,
+    mut tokens: &[Token],
+    tokens_per_block: usize,
+) -> Vec<Fingerprint> {
+    const DEFAULT_TOKENS: usize = 16;
+    let mut fingerprints = Vec::with_capacity(tokens.len().div_ceil(tokens_per_block));
+    if tokens_per_block == DEFAULT_TOKENS {
+        let blocks;
+        (blocks, tokens) = tokens.as_chunks::<DEFAULT_TOKENS>();
+        fingerprints.extend(blocks.iter().map(move |block| {
+            before = seal(absorb(0, block), DEFAULT_TOKENS, before);
+            before
+        }));
+    }
+    let before = fingerprints.last().copied().unwrap_or(before);
+    fingerprints.extend(of_blocks(before, tokens, tokens_per_block));
+    fingerprints
+}
+
 /// The fingerprint that a block would have if it ended after each of its tokens, in one pass.
 pub(crate) fn of_prefixes(
     before: Fingerprint,

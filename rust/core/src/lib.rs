@@ -34,6 +34,7 @@ mod allocator;
 mod aux_blocks;
 mod beams;
 mod cache;
+mod cascade;
 mod checkpoint;
 mod config;
 mod decoder_state;

@@ -9,12 +9,10 @@ use std::ops::Range;
 
 use slotmap::SlotMap;
 
-use crate::cache::Entry;
-use crate::tree::{Tree, common_prefix};
+use crate::cache::{Entry, Step};
+use crate::cascade::{self, Reader};
+use crate::tree::Tree;
 use crate::{BlockId, DecoderState, LayerKind, RESERVED_BLOCK, Sequence, SequenceId, Token};
-
-/// Rows that share fewer tokens gain less from one pass over them than merging the results costs.
-const MIN_SHARED_TOKENS: usize = 64;
 
 /// A row-major table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,34 +75,56 @@ pub struct AttentionMetadata<'a> {
     decoder: &'a DecoderState,
     tree: &'a Tree,
     tokens_per_block: usize,
+    shape: Shape,
+}
+
+/// What a step's entries come to. It lets most steps skip passes over their sequences.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Shape {
+    tokens: usize,
+    rows: usize,
+    /// The length of the longest row.
+    longest: usize,
+    has_beams: bool,
+    has_drafts: bool,
+    has_adapters: bool,
+    /// Whether any sequence does other than compute its last known token, in one row.
+    is_mixed: bool,
+}
+
+impl Shape {
+    pub fn add(&mut self, entry: &Entry, sequence: &Sequence) {
+        let (width, tokens) = (sequence.width(), entry.span().len());
+        self.tokens += tokens * width;
+        self.rows += width;
+        self.longest = self.longest.max(entry.end());
+        self.has_beams |= sequence.beams.is_some();
+        self.has_drafts |= entry.draft.len() > 0;
+        self.has_adapters |= sequence.has_adapter;
+        self.is_mixed |= self.has_beams | (tokens != 1) | (entry.last_rows != 1);
+    }
 }
 
 impl<'a> AttentionMetadata<'a> {
     pub(crate) fn new(
-        entries: &'a [Entry],
+        step: &'a Step,
         sequences: &'a SlotMap<SequenceId, Sequence>,
         decoder: &'a DecoderState,
         tree: &'a Tree,
         tokens_per_block: usize,
     ) -> Self {
-        Self { entries, sequences, decoder, tree, tokens_per_block }
+        let Step { ref entries, shape } = *step;
+        Self { entries, sequences, decoder, tree, tokens_per_block, shape }
     }
 
     /// Each sequence, with the range of its slots that the step fills, including its draft.
     fn parts(self) -> impl Iterator<Item = (&'a Sequence, Range<usize>)> {
-        self.entries.iter().map(move |entry| {
-            (&self.sequences[entry.id], entry.start + entry.supplied..entry.end())
-        })
+        self.entries.iter().map(move |entry| (&self.sequences[entry.id], entry.span()))
     }
 
     /// Roughly the most memory that its arrays take while they grow.
     pub fn peak_bytes(self) -> usize {
-        let (mut tokens, mut rows, mut longest, mut groups) = (0, 0, 0, 0);
-        for (sequence, span) in self.parts() {
-            tokens += span.len() * sequence.width();
-            rows += sequence.width();
-            (longest, groups) = (span.end.max(longest), sequence.tables.len());
-        }
+        let (Shape { tokens, rows, longest, .. }, groups) = (self.shape, self.tree.layout.groups);
         let table_bytes = rows * longest.div_ceil(self.tokens_per_block) * size_of::<i32>();
         3 * tokens * (2 + groups) * size_of::<i64>() + groups * table_bytes
     }
@@ -116,8 +136,12 @@ impl<'a> AttentionMetadata<'a> {
 
     /// The tokens and the rows, in one pass over the sequences.
     pub fn inputs(self) -> Inputs {
-        let rows = self.entries.len();
-        let [tokens, positions, last_tokens] = [(); 3].map(|()| Vec::with_capacity(rows));
+        if !self.shape.is_mixed {
+            return self.decode_inputs();
+        }
+        let rows = self.shape.rows;
+        let [tokens, positions] = [(); 2].map(|()| Vec::with_capacity(self.shape.tokens));
+        let last_tokens = Vec::with_capacity(rows);
         let [query_starts, seq_lens] = [(); 2].map(|()| Vec::with_capacity(rows + 1));
         let mut inputs =
             Inputs { tokens, positions, query_starts, seq_lens, last_tokens, ..Inputs::default() };
@@ -161,6 +185,33 @@ impl<'a> AttentionMetadata<'a> {
         inputs
     }
 
+    /// The inputs of a step in which each sequence computes just its last known token.
+    fn decode_inputs(self) -> Inputs {
+        let rows = self.entries.len();
+        let (mut unknown_tokens, mut source_rows) = (Vec::new(), Vec::new());
+        let tokens = self.parts().enumerate().map(|(row, (sequence, span))| {
+            if let Some(&token) = sequence.tokens.get(span.start) {
+                return i64::from(self.tree.media_ids.plain(token));
+            }
+            if let [Some(earlier), Some(_)] = &sequence.reserved {
+                unknown_tokens.push(row as i64);
+                source_rows.push(earlier.last_row.into());
+            }
+            0
+        });
+        let tokens = tokens.collect();
+        let positions = Vec::from_iter(self.entries.iter().map(|entry| entry.span().start as i64));
+        Inputs {
+            tokens,
+            query_starts: (0..rows as i32 + 1).collect(),
+            seq_lens: positions.iter().map(|&position| position as i32 + 1).collect(),
+            positions,
+            last_tokens: (0..rows as i64).collect(),
+            unknown_tokens,
+            source_rows,
+        }
+    }
+
     /// `[sequences + 1]`: where each sequence's rows begin.
     pub fn row_starts(self) -> Vec<i32> {
         let mut starts = vec![0];
@@ -172,7 +223,7 @@ impl<'a> AttentionMetadata<'a> {
 
     /// Whether any sequence has a draft.
     pub fn has_drafts(self) -> bool {
-        self.entries.iter().any(|entry| entry.draft.len() > 0)
+        self.shape.has_drafts
     }
 
     /// Whether any draft is more than a chain. If not, plain causal attention is right.
@@ -203,7 +254,9 @@ impl<'a> AttentionMetadata<'a> {
     /// The distinct adapters in the order in which they appear, and `[tokens]`: each token's index
     /// among them, or -1. `None` if no sequence has an adapter.
     pub fn adapters(self) -> Option<(Vec<&'a [u8]>, Vec<i32>)> {
-        self.parts().find(|(sequence, _)| sequence.has_adapter)?;
+        if !self.shape.has_adapters {
+            return None;
+        }
         let (mut adapters, mut indices, mut ids) = (Vec::new(), HashMap::new(), Vec::new());
         for (sequence, span) in self.parts() {
             let id = self.tree[sequence.lock.prefix_node].scope.adapter.as_deref().map_or(
@@ -224,15 +277,19 @@ impl<'a> AttentionMetadata<'a> {
     pub fn slots(self, group: usize) -> Vec<i64> {
         let (shift, mask) = (self.tokens_per_block.ilog2(), self.tokens_per_block - 1);
         let slot = |block: BlockId, at: usize| i64::from(block) << shift | (at & mask) as i64;
-        let mut slots = Vec::with_capacity(self.entries.len());
+        if !self.shape.is_mixed {
+            let only = |(sequence, span): (&Sequence, Range<usize>)| {
+                slot(sequence.tables[group][span.start >> shift], span.start)
+            };
+            return self.parts().map(only).collect();
+        }
+        let mut slots = Vec::with_capacity(self.shape.tokens);
         for (sequence, span) in self.parts() {
             if let Some(beams) = &sequence.beams {
                 let column = sequence.column(self.tokens_per_block);
                 let blocks =
                     (0..beams.width()).map(|beam_slot| beams.block(column, beam_slot, group));
                 slots.extend(blocks.map(|block| slot(block, span.start)));
-            } else if span.len() == 1 {
-                slots.push(slot(sequence.tables[group][span.start >> shift], span.start));
             } else {
                 slots.extend(span.map(|at| slot(sequence.tables[group][at >> shift], at)));
             }
@@ -252,13 +309,8 @@ impl<'a> AttentionMetadata<'a> {
     ///
     /// The step's rows are followed by one for each dropped beam that may still be read.
     pub fn block_table(self, group: usize) -> Matrix {
-        let beam_slots =
-            |sequence: &Sequence| sequence.beams.as_ref().map_or(1, |beams| beams.beam_slots());
-        let (longest, rows) = self.parts().fold((0, 0), |(longest, rows), (sequence, span)| {
-            (span.end.max(longest), rows + beam_slots(sequence))
-        });
-        let columns = longest.div_ceil(self.tokens_per_block);
-        let mut blocks = Vec::with_capacity(rows * columns);
+        let columns = self.shape.longest.div_ceil(self.tokens_per_block);
+        let mut blocks = Vec::with_capacity(self.shape.rows * columns);
         let mut dropped = Vec::new();
         for (sequence, _) in self.parts() {
             let shared = &sequence.tables[group];
@@ -283,7 +335,7 @@ impl<'a> AttentionMetadata<'a> {
 
     /// The [`DecoderState`]'s tables, in rows of the block table. `None` if there are no beams.
     pub fn indirection(self) -> Option<Indirection> {
-        if self.decoder.slots_in_use() == 0 {
+        if !self.shape.has_beams {
             return None;
         }
         let start = |(sequence, span): (&Sequence, Range<usize>)| match sequence.beams {
@@ -325,38 +377,15 @@ impl<'a> AttentionMetadata<'a> {
     /// read once for all of them (cascade attention). Each is a first row, a number of rows, and a
     /// number of tokens.
     ///
-    /// A range is extended by the next sequence as long as that does not lower the reads saved.
+    /// They are the ranges that save most reads. [`Cache::cascade_order`](crate::Cache::cascade_order)
+    /// makes neighbours of the right rows.
     pub fn shared_prefixes(self, group: usize) -> Vec<[i32; 3]> {
-        let min_blocks = MIN_SHARED_TOKENS.div_ceil(self.tokens_per_block);
-        let mut ranges: Vec<(usize, usize, &[BlockId])> = Vec::with_capacity(self.entries.len());
-        let mut row = 0;
-        for (sequence, span) in self.parts() {
-            let width = sequence.width();
-            let blocks = if span.len() == 1 { sequence.shared_blocks } else { 0 };
-            let prefix = &sequence.tables[group][..blocks];
-            let joined = ranges.last_mut().is_some_and(|(_, rows, shared)| {
-                if shared.first() != prefix.first() {
-                    return false;
-                }
-                let common = common_prefix(shared, prefix);
-                let saved_apart = (*rows - 1) * shared.len() + (width - 1) * prefix.len();
-                let joins = common >= min_blocks && (*rows + width - 1) * common >= saved_apart;
-                if joins {
-                    (*rows, *shared) = (*rows + width, &shared[..common]);
-                }
-                joins
-            });
-            if !joined {
-                ranges.push((row, width, prefix));
-            }
-            row += width;
-        }
-        let is_read = |shared: &[BlockId]| shared.last() != Some(&RESERVED_BLOCK);
-        ranges
-            .retain(|(_, rows, shared)| *rows > 1 && shared.len() >= min_blocks && is_read(shared));
-        let tokens = |shared: &[BlockId]| shared.len() * self.tokens_per_block;
-        (ranges.into_iter())
-            .map(|(first, rows, shared)| [first, rows, tokens(shared)].map(|value| value as i32))
-            .collect()
+        let readers = (self.parts()).map(|(sequence, span)| {
+            Reader::new(sequence, span.len(), group, self.tokens_per_block)
+        });
+        let in_tokens = |[first, rows, blocks]: [usize; 3]| {
+            [first, rows, blocks * self.tokens_per_block].map(|value| value as i32)
+        };
+        cascade::ranges(readers).into_iter().map(in_tokens).collect()
     }
 }

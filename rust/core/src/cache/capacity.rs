@@ -72,16 +72,14 @@ impl Cache {
     /// Refuses a sequence whose last known token could never be computed, however small the steps.
     #[inline]
     pub(super) fn require_fit(&self, sequence: &Sequence) -> Result<()> {
-        // Most sequences fit with a block to spare even if no window slides, which is quick to
-        // check.
+        if self.surely_fits(sequence) { Ok(()) } else { self.require_exact_fit(sequence) }
+    }
+
+    /// Most sequences fit with a block to spare even if no window slides, which is quick to check.
+    pub(super) fn surely_fits(&self, sequence: &Sequence) -> bool {
         let most_slots =
             (sequence.tokens.len() + self.config.tokens_per_block) * self.tree.layout.groups;
-        if sequence.beams.is_none()
-            && most_slots <= self.config.blocks * self.config.tokens_per_block
-        {
-            return Ok(());
-        }
-        self.require_exact_fit(sequence)
+        sequence.beams.is_none() && most_slots <= self.config.blocks * self.config.tokens_per_block
     }
 
     fn require_exact_fit(&self, sequence: &Sequence) -> Result<()> {
@@ -134,11 +132,18 @@ impl Cache {
     /// Counts the available blocks and slots that a step uses up, including its loads and `later`
     /// blocks that are set aside. It also chooses the entries that take over their borrowed block.
     pub(super) fn demand(&self, entries: &mut [Entry], later: usize) -> (Amount, LoadPlan) {
-        let load_plan = self.plan_load(entries.iter().map(|entry| entry.id));
+        let Some(first) = entries.iter().position(|entry| !entry.has_room) else {
+            let mut needed = Amount::default();
+            needed[Blocks] = later;
+            return (needed, LoadPlan::default());
+        };
+        let entries = &mut entries[first..];
+        let lacking = || entries.iter().enumerate().filter(|(_, entry)| !entry.has_room);
+        let load_plan = self.plan_load(lacking().map(|(_, entry)| entry.id));
         let mut needed = load_plan.total();
         needed[Blocks] += later;
         let mut borrowers: Vec<(bool, NodeId, Reverse<usize>, usize)> = Vec::new();
-        for (index, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.count > 0) {
+        for (index, entry) in lacking().filter(|(_, entry)| entry.count > 0) {
             let sequence = &self.sequences[entry.id];
             if !sequence.has_room(entry.end(), self.config.tokens_per_block) {
                 needed[Blocks] += self.missing_blocks(sequence, entry.end(), entry.supplied);
@@ -258,7 +263,7 @@ impl Cache {
             sequence.require_usable(may_follow)?;
             let count = count.unwrap_or(usize::MAX).min(sequence.next_tokens());
             let supplied = supplied.min(count.saturating_sub(1));
-            entries.push(Entry::new(id, sequence, count, supplied, Draft::default()));
+            entries.push(Entry::new(id, sequence, &self.tree, count, supplied, Draft::default()));
         }
         Ok(entries)
     }

@@ -23,7 +23,7 @@ impl Cache {
             .flat_map(|seq| seq.locked_aux_blocks().map(|id| (id, seq.lock_kind())));
         let unattached = self.sequences.values().map(|sequence| sequence.checkpoints.unattached);
         self.tree.check_aux_blocks(aux_blocks, unattached, &mut blocks);
-        for entry in self.steps.values().flatten() {
+        for entry in self.steps.values().flat_map(|step| &step.entries) {
             blocks[Device as usize].extend(entry.new_slots(self.config.blocks));
         }
         for sequence in self.sequences.values() {
@@ -64,7 +64,10 @@ impl Cache {
         }
         let busy = sequences().filter(|seq| matches!(seq.state, State::Busy | State::Closing));
         let uses = busy.map(|sequence| 1 + usize::from(sequence.reserved[1].is_some()));
-        assert_eq!(uses.sum::<usize>(), self.steps.values().flatten().count() + self.gathers.len());
+        assert_eq!(
+            uses.sum::<usize>(),
+            self.steps.values().flat_map(|step| &step.entries).count() + self.gathers.len()
+        );
         let widened = sequences().filter(|sequence| sequence.beams.is_some());
         assert_eq!(widened.count(), self.decoder.slots_in_use());
     }

@@ -70,7 +70,7 @@ impl Cache {
     pub fn commit_outcome(&mut self, step: StepId, outcome: Outcome<'_>) -> Result<()> {
         let all_children = self.checked_children(step, outcome)?;
         let Outcome { next, accepted, non_finite } = outcome;
-        let mut entries = self.steps.remove(step).expect("the step was just found");
+        let mut entries = self.steps.remove(step).expect("the step was just found").entries;
         non_finite.iter().for_each(|&index| self.sequences[entries[index].id].is_tainted = true);
         let mut rows = 0..0;
         for (index, entry) in entries.iter_mut().enumerate() {
@@ -136,10 +136,10 @@ impl Cache {
         let is_followed = |entry: &Entry| {
             self.sequences[entry.id].reserved[1].is_some_and(|later| later.step != step)
         };
-        if self.steps.get(step).ok_or(Error::StaleStep)?.iter().any(is_followed) {
+        if self.steps.get(step).ok_or(Error::StaleStep)?.entries.iter().any(is_followed) {
             return Err(Error::OutOfOrder);
         }
-        for entry in self.steps.remove(step).expect("the step was just found") {
+        for entry in self.steps.remove(step).expect("the step was just found").entries {
             let sequence = &mut self.sequences[entry.id];
             if has_written_states && entry.overwrites_state() {
                 (sequence.is_tainted, sequence.is_ending) = (true, true);
@@ -223,7 +223,7 @@ impl Cache {
 
     /// Validates a commit. If `next` has parents, returns each entry's children.
     fn checked_children(&self, step: StepId, outcome: Outcome<'_>) -> Result<Vec<BeamChildren>> {
-        let entries = self.steps.get(step).ok_or(Error::StaleStep)?;
+        let entries = &self.steps.get(step).ok_or(Error::StaleStep)?.entries;
         let is_early = |entry: &Entry| {
             entry.follows
                 && self.sequences[entry.id].reserved[0].is_some_and(|oldest| oldest.step != step)

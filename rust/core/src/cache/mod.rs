@@ -18,6 +18,7 @@ mod swap;
 
 use slotmap::SlotMap;
 
+use crate::cascade::{self, Reader};
 use crate::error::require;
 use crate::sequence::{Location, State};
 use crate::tree::Tree;
@@ -27,7 +28,7 @@ use crate::{
 };
 pub use commit::{Next, Outcome};
 pub use control::{Match, Reason};
-pub(crate) use prepare::Entry;
+pub(crate) use prepare::{Entry, Step};
 pub use prepare::{Prepared, StepPart};
 pub use sequences::Prompt;
 pub use stats::{GroupStats, HostStats, SlotStats, Stats};
@@ -44,7 +45,7 @@ pub struct Cache {
     config: Config,
     tree: Tree,
     sequences: SlotMap<SequenceId, Sequence>,
-    steps: SlotMap<StepId, Vec<Entry>>,
+    steps: SlotMap<StepId, Step>,
     /// Steps whose handles were dropped, each with whether its states may have been written. Each
     /// is aborted once no later step follows it.
     abandoned: Vec<(StepId, bool)>,
@@ -129,12 +130,24 @@ impl Cache {
         Ok(blocks)
     }
 
+    /// The order of a step's sequences in which its
+    /// [`shared_prefixes`](AttentionMetadata::shared_prefixes) save most reads, as their indices.
+    /// `None` if the given order does. Each sequence comes with the tokens that one of its rows
+    /// computes, its draft included.
+    pub fn cascade_order(&self, parts: &[(SequenceId, usize)]) -> Result<Option<Vec<usize>>> {
+        // Groups of full attention come first, and have the longest prefixes to read.
+        let reader = |&(id, tokens): &_| {
+            Ok(Reader::new(self.sequence(id)?, tokens, 0, self.config.tokens_per_block))
+        };
+        Ok(cascade::order(&parts.iter().map(reader).collect::<Result<Vec<_>>>()?))
+    }
+
     /// Returns the attention metadata of an open step.
     pub fn metadata(&self, step: StepId) -> Result<AttentionMetadata<'_>> {
-        let entries = self.steps.get(step).ok_or(Error::StaleStep)?;
+        let step = self.steps.get(step).ok_or(Error::StaleStep)?;
         let tokens_per_block = self.config.tokens_per_block;
         Ok(AttentionMetadata::new(
-            entries,
+            step,
             &self.sequences,
             &self.decoder,
             &self.tree,

@@ -8,13 +8,17 @@
 
 use std::iter::repeat_n;
 
+use std::ops::Range;
+
 use super::{Cache, StepId};
 use crate::error::require;
+use crate::metadata::Shape;
 use crate::pool::take_front;
 use crate::retention::Claims;
-use crate::sequence::{Reserved, State};
+use crate::sequence::{Location, Reserved, State};
 use crate::tier::Memory::Device;
 use crate::tier::Space::{Blocks, States};
+use crate::tree::Tree;
 use crate::{BlockId, Draft, Error, RESERVED_BLOCK, Result, Sequence, SequenceId, Transfer};
 
 /// What a step is to do for one sequence.
@@ -42,6 +46,13 @@ impl StepPart {
     }
 }
 
+/// An open step.
+#[derive(Debug, Default)]
+pub(crate) struct Step {
+    pub entries: Vec<Entry>,
+    pub shape: Shape,
+}
+
 /// One sequence's entry in an open step.
 #[derive(Debug)]
 pub(crate) struct Entry {
@@ -50,6 +61,8 @@ pub(crate) struct Entry {
     pub start: usize,
     /// Whether an earlier step held the sequence when this one began.
     pub follows: bool,
+    /// Whether the sequence holds all that the step needs, as a decode inside a block does.
+    pub has_room: bool,
     /// How many of its rows reach the sequence's last known token: all or none.
     pub last_rows: usize,
     /// The tokens that get their K and V, in each beam.
@@ -92,8 +105,8 @@ impl Cache {
     /// Like [`prepare`](Self::prepare), with drafts, supplied tokens and overlap as well.
     pub fn prepare_parts(&mut self, parts: &[StepPart]) -> Result<Prepared> {
         require!(!parts.is_empty(), "a step needs at least one sequence");
-        let step = self.steps.insert(Vec::new());
-        let mut entries = self.mark_busy(step, parts)?;
+        let step = self.steps.insert(Step::default());
+        let Step { mut entries, shape } = self.mark_busy(step, parts)?;
         let (needed, load_plan) = self.demand(&mut entries, 0);
         self.require_room(needed).inspect_err(|_| self.unmark_busy(step, parts))?;
 
@@ -102,7 +115,9 @@ impl Cache {
         let blocks = self.tree.allocate(needed[Blocks] - load_plan.total()[Blocks]);
         self.tree.make_room(States, Device, needed[States] - load_plan.total()[States]);
         let (mut blocks, mut copies) = (blocks.as_slice(), Vec::new());
-        for entry in &mut entries {
+        let mut has_new_owners = false;
+        for entry in entries.iter_mut().filter(|entry| !entry.has_room) {
+            has_new_owners |= entry.takes_over;
             if self.tree.layout.has_state {
                 self.allocate_states(entry);
             }
@@ -113,27 +128,32 @@ impl Cache {
                 self.allocate_slots(entry, &mut blocks, &mut copies);
             }
         }
-        entries
-            .iter_mut()
-            .filter(|entry| entry.takes_over)
-            .for_each(|new_owner| self.take_over_block(new_owner));
+        if has_new_owners {
+            let new_owners = entries.iter_mut().filter(|entry| entry.takes_over);
+            new_owners.for_each(|new_owner| self.take_over_block(new_owner));
+        }
         self.update_peak();
-        self.steps[step] = entries;
+        self.steps[step] = Step { entries, shape };
         transfers.extend(self.tree.pool.transfers.take());
         Ok(Prepared { step, copies, transfers })
     }
 
     /// Checks the parts, and marks all their sequences busy, or none.
-    fn mark_busy(&mut self, step: StepId, parts: &[StepPart]) -> Result<Vec<Entry>> {
+    fn mark_busy(&mut self, step: StepId, parts: &[StepPart]) -> Result<Step> {
         let (mut entries, mut last_row, mut sampler) = (Vec::with_capacity(parts.len()), 0, None);
+        let mut shape = Shape::default();
         for (index, part) in parts.iter().enumerate() {
-            if let Err(error) = self.check_part(step, index, part, &mut sampler) {
+            if !self.is_plain_decode(part)
+                && let Err(error) = self.check_part(step, index, part, &mut sampler)
+            {
                 self.unmark_busy(step, &parts[..index]);
                 return Err(error);
             }
             let sequence = &mut self.sequences[part.id];
             let count = part.count.unwrap_or_else(|| sequence.next_tokens());
-            let entry = Entry::new(part.id, sequence, count, part.supplied, part.draft.clone());
+            let entry =
+                Entry::new(part.id, sequence, &self.tree, count, part.supplied, part.draft.clone());
+            shape.add(&entry, sequence);
             let can_be_followed =
                 sequence.beams.is_none() && entry.draft.len() == 0 && entry.supplied < count;
             let end = entry.start + count;
@@ -143,7 +163,20 @@ impl Cache {
             last_row += entry.last_rows as u32;
             entries.push(entry);
         }
-        Ok(entries)
+        Ok(Step { entries, shape })
+    }
+
+    /// Whether a part computes the one uncomputed token of an idle sequence that surely fits. Most
+    /// parts do, and `check_part` would find nothing wrong with them.
+    fn is_plain_decode(&self, part: &StepPart) -> bool {
+        let is_plain = |sequence: &Sequence| {
+            sequence.state == State::Idle
+                && sequence.tokens.len() == sequence.computed + 1
+                && self.surely_fits(sequence)
+        };
+        matches!(part, StepPart { count: None | Some(1), supplied: 0, .. })
+            && part.draft.len() == 0
+            && self.sequences.get(part.id).is_some_and(is_plain)
     }
 
     /// Undoes `mark_busy`.
@@ -154,6 +187,7 @@ impl Cache {
 
     /// Validates one part. `sampler` is the open step that samples the unknown tokens of the
     /// earlier parts.
+    #[inline(never)]
     fn check_part(
         &self,
         step: StepId,
@@ -312,20 +346,27 @@ impl Cache {
 
 impl Entry {
     /// The next `count` tokens of a sequence, after those in its open steps.
+    #[inline(always)]
     pub fn new(
         id: SequenceId,
         sequence: &Sequence,
+        tree: &Tree,
         count: usize,
         supplied: usize,
         draft: Draft,
     ) -> Self {
         let (start, follows) = (sequence.next_position(), sequence.reserved[0].is_some());
         let last_rows = if start + count >= sequence.known_tokens() { sequence.width() } else { 0 };
+        let has_room = sequence.has_room(start + count + draft.len(), tree.tokens_per_block)
+            && sequence.location == Location::Device
+            && sequence.lock.borrowed.is_none()
+            && !tree.layout.has_state;
         let (new_beam_slots, states) = Default::default();
         Self {
             id,
             start,
             follows,
+            has_room,
             last_rows,
             count,
             supplied,
@@ -339,6 +380,11 @@ impl Entry {
     /// The position after the last slot that the entry fills, including its draft.
     pub fn end(&self) -> usize {
         self.start + self.count + self.draft.len()
+    }
+
+    /// The slots that the model fills, including its draft's.
+    pub fn span(&self) -> Range<usize> {
+        self.start + self.supplied..self.end()
     }
 
     /// Whether a new recurrent state goes to the slot of the old one.

@@ -116,7 +116,15 @@ impl Cache {
             let writes = slots.map(|slot| self.tree.pool.transfers.before_writing(slot));
             writes.fold(self.awaited_transfer(entry.id), TransferNumber::max)
         };
-        Ok(self.steps.get(step).ok_or(Error::StaleStep)?.iter().map(awaited).max().unwrap_or(0))
+        Ok(self
+            .steps
+            .get(step)
+            .ok_or(Error::StaleStep)?
+            .entries
+            .iter()
+            .map(awaited)
+            .max()
+            .unwrap_or(0))
     }
 
     /// Counts what the sequences lack on the device. A block that they share counts once.

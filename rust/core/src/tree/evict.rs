@@ -160,7 +160,7 @@ impl Tree {
             node.snapshots.extract_if(.., |&mut (position, _)| position > end).map(|(_, id)| id),
         );
         node.aux_blocks.truncate(kept * windows);
-        node.tokens.truncate(kept * self.tokens_per_block);
+        node.tokens.truncate(kept * self.tokens_per_block, &mut self.spare_pieces);
         node.fingerprints.truncate(kept);
         aux_blocks.into_iter().for_each(|aux| self.unpublish_aux(aux));
     }

@@ -51,13 +51,14 @@ pub(crate) use lookup::{PrefixMatch, common_prefix};
 pub(crate) use node::{Node, NodeId};
 pub(crate) use publish::BlockSource;
 pub(crate) use resume::last_resumable;
+use rope::SparePieces;
 pub use saving::Chain;
 use saving::{Saving, Waiting};
 
 #[derive(Debug)]
 pub(crate) struct Tree {
     pub pool: Pool,
-    tokens_per_block: usize,
+    pub tokens_per_block: usize,
     pub layout: Layout,
     nodes: SlotMap<NodeId, Node>,
     roots: HashMap<Arc<Scope>, NodeId>,
@@ -68,6 +69,7 @@ pub(crate) struct Tree {
     offload_min_priority: Priority,
     policy: Policy,
     ghosts: Ghosts,
+    spare_pieces: SparePieces,
     timers: BTreeSet<Timer>,
     now_s: f64,
     epoch: Epoch,
@@ -105,6 +107,7 @@ impl Tree {
             offload_min_priority,
             policy: Policy::new(eviction, blocks, tokens_per_block),
             ghosts: Ghosts::new(blocks),
+            spare_pieces: SparePieces::default(),
             timers: BTreeSet::new(),
             now_s: 0.0,
             epoch: 0,
@@ -188,8 +191,9 @@ impl Tree {
     /// Frees a node that nothing refers to, with its blocks.
     fn discard(&mut self, id: NodeId) {
         self.aux_blocks_of(id).into_iter().for_each(|aux| self.unpublish_aux(aux));
-        let node = self.remove(id);
+        let mut node = self.remove(id);
         self.pool.give_to(node.memory, &node.blocks);
+        node.tokens.truncate(0, &mut self.spare_pieces);
     }
 
     fn remove(&mut self, id: NodeId) -> Node {

@@ -172,7 +172,7 @@ impl Tree {
         }
         let end = self[prefix_node].end();
         let before = self.fingerprint_at(PrefixMatch { node: prefix_node, end });
-        fingerprint::of_blocks(before, &tokens[end..], self.tokens_per_block).collect()
+        fingerprint::of_all_blocks(before, &tokens[end..], self.tokens_per_block)
     }
 
     /// Adds a pinned, empty child to a pinned node. It is public if it is `listed` under its
@@ -210,7 +210,7 @@ impl Tree {
         node.aux_blocks.extend(&vec![AuxId::default(); indices.len() * self.layout.windows.len()]);
         source.copy_blocks(indices, &mut node.blocks);
         self.pool.set_priority(&node.blocks[had..], node.claims.priority());
-        node.tokens.extend(&source.tokens[node.end()..end]);
+        node.tokens.extend(&source.tokens[node.end()..end], &mut self.spare_pieces);
         node.fingerprints.extend(fingerprints);
         self.emit_stored(id, first);
     }

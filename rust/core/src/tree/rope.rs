@@ -14,6 +14,31 @@ use crate::config::MAX_TOKENS_PER_BLOCK;
 /// boundaries.
 const PIECE_TOKENS: usize = MAX_TOKENS_PER_BLOCK;
 
+/// The buffers of whole pieces that have just been evicted, for the tokens that take their place.
+///
+/// The allocator would write to each as it is freed and read it as it is taken. They have long left
+/// the processor's caches, so that would be a wait for memory each time.
+#[derive(Debug, Default)]
+pub(crate) struct SparePieces(Vec<Vec<Token>>);
+
+impl SparePieces {
+    const LIMIT: usize = 64;
+
+    fn keep(&mut self, pieces: impl Iterator<Item = Vec<Token>>) {
+        let whole = pieces.filter(|piece| piece.capacity() == PIECE_TOKENS);
+        self.0.extend(whole.take(Self::LIMIT - self.0.len()));
+    }
+
+    fn copy_of(&mut self, tokens: &[Token]) -> Vec<Token> {
+        let Some(mut piece) = self.0.pop_if(|_| tokens.len() > PIECE_TOKENS / 2) else {
+            return tokens.to_vec();
+        };
+        piece.clear();
+        piece.extend_from_slice(tokens);
+        piece
+    }
+}
+
 /// No piece is empty, and at least half of each is in use.
 #[derive(Debug, Default)]
 pub(crate) struct Rope {
@@ -58,7 +83,7 @@ impl Rope {
         common
     }
 
-    pub fn extend(&mut self, mut tokens: &[Token]) {
+    pub fn extend(&mut self, mut tokens: &[Token], spare: &mut SparePieces) {
         self.len += tokens.len();
         if let Some(last) = self.pieces.last_mut() {
             let fitting;
@@ -68,12 +93,12 @@ impl Rope {
             }
             last.extend_from_slice(fitting);
         }
-        self.pieces.extend(tokens.chunks(PIECE_TOKENS).map(<[_]>::to_vec));
+        self.pieces.extend(tokens.chunks(PIECE_TOKENS).map(|tokens| spare.copy_of(tokens)));
     }
 
-    pub fn truncate(&mut self, len: usize) {
+    pub fn truncate(&mut self, len: usize, spare: &mut SparePieces) {
         let (index, offset) = self.locate(len);
-        self.pieces.truncate(index + usize::from(offset > 0));
+        spare.keep(self.pieces.drain(index + usize::from(offset > 0)..));
         if let Some(last) = self.pieces.get_mut(index) {
             last.truncate(offset);
             if offset < last.capacity() / 2 {
@@ -99,7 +124,7 @@ impl Rope {
     }
 
     pub fn join_front(&mut self, mut front: Self) {
-        self.pieces().for_each(|piece| front.extend(piece));
+        self.pieces().for_each(|piece| front.extend(piece, &mut SparePieces::default()));
         *self = front;
     }
 
