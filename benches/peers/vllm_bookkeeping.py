@@ -80,9 +80,7 @@ def new_admit(new_request: NewRequest, pool_tokens: int) -> Callable[[list[int]]
     return admit
 
 
-def new_cache_steps(
-    new_request: NewRequest, prompts: list[Tokens], pool_tokens: int
-) -> Steps:
+def new_cache_steps(new_request: NewRequest, prompts: list[Tokens], pool_tokens: int) -> Steps:
     manager = new_manager(pool_tokens)
     requests = [new_request(tokens.tolist()) for tokens in prompts]
     for request in requests:
@@ -127,9 +125,7 @@ def new_scheduler(sequences: int, step_tokens: int, pool_tokens: int) -> Schedul
     return Scheduler(config, pool, StructuredOutputManager(config), BLOCK_TOKENS)
 
 
-def new_scheduler_steps(
-    new_request: NewRequest, prompts: list[Tokens], pool_tokens: int
-) -> Steps:
+def new_scheduler_steps(new_request: NewRequest, prompts: list[Tokens], pool_tokens: int) -> Steps:
     scheduler = new_scheduler(len(prompts), sum(map(len, prompts)), pool_tokens)
     for tokens in prompts:
         scheduler.add_request(new_request(tokens.tolist()))

@@ -152,6 +152,9 @@ class CacheHandle:
     def num_rows(self, sequences: _Sequences) -> int:
         """Return the rows that the sequences take in a step."""
 
+    def cascade_order(self, sequences: _Sequences, counts: _Integers) -> list[int] | None:
+        """Return the sequences' indices in the order that shares most, unless it is this one."""
+
     def headroom(self, sequences: _Sequences, may_follow: bool) -> int:
         """Return the blocks to spare if the sequences computed all their known tokens."""
 

@@ -209,6 +209,14 @@ class KVCacheCore:
         handle, _ = self.tiers.transfers.start(prepare, _jobs_of_step)
         return Reservation(batch, handle, self.tiers)
 
+    def cascade_order(self, seqs: Iterable[Sequence], counts: list[int]) -> list[int] | None:
+        """Return the order of a step's sequences in which kernels read common prefixes least.
+
+        It is a list of their indices, or `None` if no order is better than this one. `counts` has
+        the tokens that a row of each computes, its draft included.
+        """
+        return self.native.cascade_order(tuple(seqs), counts)
+
     def headroom(self, seqs: Iterable[Sequence]) -> int:
         """Return the blocks that `reserve(seqs)` would leave. It is negative if that would fail."""
         return self.native.headroom(tuple(seqs), True)

@@ -23,7 +23,7 @@ from kvgrove.layers import Attention, Indexer, Latent, token_elements
 from kvgrove.storage.pool import KVPool
 
 if TYPE_CHECKING:
-    from kvgrove.cache.forward import LayerHooks
+    from kvgrove.cache.step_layers import LayerHooks
 
 Scorer: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """From `[runs, length]` tokens and their runs' `[runs, n, dim]` keys to `[runs, length, n]`."""

@@ -14,6 +14,13 @@ from kvgrove.scheduler.image_chunks import cut_before_images, extend_over_images
 from kvgrove.scheduler.kv import KVManager
 from kvgrove.spec_decode import DraftLimits
 
+_REORDER_STEPS = 16
+"""The order of a steady layout is checked after its first step, and then once in so many.
+
+What rows share can change while they decode, as a commit replaces a row's blocks by equal ones that
+the cache has. With overlap, even a prompt commits only after its first decode has been laid out.
+"""
+
 
 class BatchLayout:
     """What each sequence computes in a step. Steady decode steps share one layout."""
@@ -110,6 +117,11 @@ class BatchBuilder:
         self._adapters = adapters
         self._connector = connector
         self._steady: BatchLayout | None = None
+        self._steady_steps = 0
+
+        self._steady_sequences: list[SequenceState] = []
+        """Those of the steady layout, in the scheduler's order."""
+
         self._unsent: set[Request] = set()
         self._finished_ids: list[int] = []
 
@@ -118,7 +130,7 @@ class BatchBuilder:
 
     def note_stop(self, request: Request) -> None:
         """Have the runner forget a request that has ended, or will compute again."""
-        self._steady = None
+        self._steady, self._steady_sequences = None, []
         if request in self._unsent:
             self._unsent.remove(request)
         else:
@@ -136,8 +148,11 @@ class BatchBuilder:
 
     def lay_out(self, sequences: list[SequenceState]) -> BatchLayout:
         """Give every decoding row its token, and the rest of the step to prompts and drafts."""
-        if self._steady is not None and sequences == self._steady.sequences:
-            return self._steady
+        if (steady := self._steady) is not None and sequences == self._steady_sequences:
+            self._steady_steps += 1
+            is_due = self._steady_steps % _REORDER_STEPS == 1
+            if not (is_due and self._core.cascade_order(steady.cache_sequences, steady.counts)):
+                return steady
         counts = [1] * len(sequences)
         if any(seq.num_pending > 1 or seq.num_external for seq in sequences):
             chunks = self._prefill_chunks(sequences)
@@ -146,11 +161,11 @@ class BatchBuilder:
             counts = self._kv.fit(sequences, [chunks.get(seq, 1) for seq in sequences])
             sequences, counts = cut_before_images(sequences, counts)
         if self._draft_limits is not None:
-            return BatchLayout(
-                sequences, counts, _take_drafts(sequences, counts, self._draft_limits)
-            )
-        layout = BatchLayout(sequences, counts, None)
+            drafts = _take_drafts(sequences, counts, self._draft_limits)
+            return self._in_cascade_order(sequences, counts, drafts)
+        layout = self._in_cascade_order(sequences, counts, None)
         self._steady = layout if layout.is_steady and sequences else None
+        self._steady_sequences, self._steady_steps = sequences, 0
         return layout
 
     def build(self, layout: BatchLayout, follows_previous: bool) -> ScheduledBatch:
@@ -179,6 +194,20 @@ class BatchBuilder:
             connector_metadata,
         )
         return ScheduledBatch(layout, reservation, inputs)
+
+    def _in_cascade_order(
+        self, sequences: list[SequenceState], counts: list[int], drafts: list[Draft | None] | None
+    ) -> BatchLayout:
+        """Make neighbours of the rows that share a prefix, so that kernels read it just once."""
+        queries = counts
+        if drafts:
+            queries = [
+                count + len(draft or ()) for count, draft in zip(counts, drafts, strict=True)
+            ]
+        if order := self._core.cascade_order([seq.sequence for seq in sequences], queries):
+            sequences, counts = [sequences[i] for i in order], [counts[i] for i in order]
+            drafts = drafts and [drafts[i] for i in order]
+        return BatchLayout(sequences, counts, drafts)
 
     def _prefill_chunks(self, sequences: list[SequenceState]) -> dict[SequenceState, int]:
         """Share the tokens that decoding rows leave. A prompt may get none.
@@ -217,7 +246,7 @@ class BatchBuilder:
             if layout.drafts is None:
                 raise
         # The step was scheduled to fit without its drafts.
-        return self._reserve(BatchLayout(layout.sequences, layout.counts, None))
+        return self._reserve(self._in_cascade_order(layout.sequences, layout.counts, None))
 
     def _take_new_requests(self, layout: BatchLayout) -> tuple[NewRequest, ...]:
         requests = [request for request in layout.token_counts if request in self._unsent]
