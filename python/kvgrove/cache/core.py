@@ -105,7 +105,8 @@ class Reservation:
     @property
     def metadata(self) -> AttentionMetadata:
         """The step as plain data. Each read makes it anew, in one call into Rust."""
-        return AttentionMetadata(*self.handle.metadata(bool(self.tiers.transfers.pending)))
+        fields = self.handle.metadata(bool(self.tiers.transfers.pending))
+        return tuple.__new__(AttentionMetadata, fields)  # Its own constructor is slow.
 
     def commit(
         self,
@@ -186,7 +187,8 @@ class KVCacheCore:
         limit = None if max_reuse is None else checks.integer("max_reuse", max_reuse)
         ranges = None if retention is None else claims(retention)
         ids, scope = for_native("token ids", tokens), context(salt, adapter, media)
-        checks.instance("partial_reuse", partial_reuse, bool)
+        if partial_reuse is not True:
+            checks.instance("partial_reuse", partial_reuse, bool)
         handle = self.native.open(ids, scope, limit, ranges, partial_reuse, counted, conversation)
         return Sequence(handle, self.tiers)
 

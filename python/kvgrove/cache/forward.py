@@ -146,7 +146,7 @@ class ForwardStep(StepLayers):
                 self._leave_frame()
             self._is_closed = True
             attributes = vars(self)
-            for name in attributes.keys() & CACHED:
+            for name in CACHED.intersection(attributes):
                 del attributes[name]
             self._tables, self.kernels, self._states, self._sparse = {}, {}, {}, None
 

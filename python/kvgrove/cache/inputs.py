@@ -24,7 +24,8 @@ _NATIVE_DTYPES = (np.dtype(np.int64), np.dtype(np.int32))
 def for_native(name: str, values: Integers) -> NativeIntegers:
     """Return a list or a flat int64 or int32 array. The core checks the items as it reads them."""
     if isinstance(values, list) or (type(values) is np.ndarray and _is_native(values)):
-        checks.length(name, len(values))
+        if len(values) > checks.MAX_LENGTH:
+            checks.length(name, len(values))
         return values
     checks.bounded(name, values)
     if isinstance(values, tuple | range):

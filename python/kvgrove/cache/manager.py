@@ -38,6 +38,8 @@ from kvgrove.storage.pool import KVPool
 from kvgrove.stores.base import Store
 from kvgrove.utils import call_into
 
+_LAST = "last"
+
 
 class Step(ForwardStep):
     """Room for some tokens of some sequences, and the tensors that describe them.
@@ -56,6 +58,8 @@ class Step(ForwardStep):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._is_closed:
+            return
         with self._lock:
             if not self._is_closed:
                 try:
@@ -106,10 +110,12 @@ class Step(ForwardStep):
                     )
                     self._commit_with_writes(commit, paths)
                 else:
-                    pool.fence()
+                    if pool.transfers.host_pools:
+                        pool.fence()
                     self.reservation.handle.commit(tokens, rows, paths, non_finite)
                     self._end()
-            self.reservation.tiers.save()
+            if self.reservation.tiers.clients:
+                self.reservation.tiers.save()
 
     def abort(self) -> None:
         """Give back the room, and leave the sequences as they were before the step."""
@@ -309,7 +315,7 @@ class KVCacheManager:
         `pad_to` adds rows of one token, which write only to the reserved block, until there are so
         many. The tensors of padded decode steps keep their addresses, for a CUDA graph to capture.
         """
-        all_logits = checks.choice("logits", logits, "last", "all") == "all"
+        all_logits = logits is not _LAST and checks.choice("logits", logits, _LAST, "all") == "all"
         batch = _batch(seqs)
         if pad_to is not None:
             pad_to = checks.integer("pad_to", pad_to, 1, MAX_PADDED_ROWS)

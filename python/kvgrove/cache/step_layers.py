@@ -43,11 +43,11 @@ class StepLayers(StepTensors):
     def slots(self, layer: int = 0) -> torch.Tensor:
         """int64 `[tokens]`: where each token goes, as `block * tokens_per_block + offset`."""
         key = "slots", self._pool.group_of(layer)
-        if key not in self._tables:
-            self._tables[key] = self._pool.upload(self.metadata.slots[key[1]])
+        if (slots := self._tables.get(key)) is None:
+            slots = self._tables[key] = self._pool.upload(self.metadata.slots[key[1]])
         if self._pool.kernels and key[1] not in self._exposed_groups:
             self._expose(key[1])
-        return self._tables[key]
+        return slots
 
     def write(self, layer: int, k: torch.Tensor, v: torch.Tensor | None = None) -> None:
         """Store the step's K and V, each `[tokens, kv heads, dim]`. A latent needs no `v`.

@@ -128,9 +128,9 @@ class StepTensors:
         After beams have narrowed, further rows follow for dropped beams that are still read.
         """
         key = "block_table", self._pool.group_of(layer)
-        if key not in self._tables:
-            self._tables[key] = self._pool.upload(self.metadata.block_tables[key[1]])
-        return self._tables[key]
+        if (table := self._tables.get(key)) is None:
+            table = self._tables[key] = self._pool.upload(self.metadata.block_tables[key[1]])
+        return table
 
     def renumber_adapters(self, keys: Mapping[str, int]) -> None:
         """Have `adapter_ids` index these adapters, which include the step's. Call this first."""

@@ -142,6 +142,9 @@ impl OwnedMetadata {
             adapter_ids.map(|ids| ids.into_pyarray(py)).into_bound_py_any(py)?,
             convert::copies(py, copies).into_bound_py_any(py)?,
             self.awaited_transfer.into_bound_py_any(py)?,
+            // Only the runner adds padding and shifts positions.
+            0.into_bound_py_any(py)?,
+            py.None().into_bound(py),
         ];
         PyTuple::new(py, fields)
     }

@@ -4,6 +4,7 @@
 //! with `b` blocks in common saves `(n - 1) * b` reads of a block. [`order`] brings together the
 //! rows of the groups that save most, and [`ranges`] finds the best ranges in any order of rows.
 
+use std::mem::replace;
 use std::ops::Range;
 
 use crate::tree::common_prefix;
@@ -26,6 +27,7 @@ pub(crate) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// The rows of a sequence that computes so many `queries` in each.
+    #[inline(always)]
     pub fn new(
         sequence: &'a Sequence,
         queries: usize,
@@ -39,6 +41,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The blocks in common, or 0 if they are too few or lie behind a window.
+    #[inline(always)]
     fn common(&self, other: &Self) -> usize {
         if self.prefix.first() != other.prefix.first() {
             return 0;
@@ -56,9 +59,18 @@ impl<'a> Reader<'a> {
 }
 
 /// The ranges that save most. Each is a first row, a number of rows, and a number of blocks.
-pub(crate) fn ranges<'a>(readers: impl Iterator<Item = Reader<'a>>) -> Vec<[usize; 3]> {
+pub(crate) fn ranges<'a>(readers: impl Iterator<Item = Reader<'a>> + Clone) -> Vec<[usize; 3]> {
+    // Most steps that share nothing show it by their rows' first blocks alone.
+    let mut before = None;
+    let may_share = |reader: Reader<'_>| {
+        let first = reader.prefix.first().copied();
+        (replace(&mut before, first) == first || reader.rows > 1) && first.is_some()
+    };
+    if !readers.clone().any(may_share) {
+        return Vec::new();
+    }
     // No range crosses two neighbours that have nothing in common, so each run between such pairs
-    // is cut alone. A step that shares nothing has no run, and allocates nothing.
+    // is cut alone.
     let (mut ranges, mut run, mut row) = (Vec::new(), Vec::new(), 0);
     let mut previous: Option<Reader<'_>> = None;
     for reader in readers {

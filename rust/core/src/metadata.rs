@@ -83,6 +83,8 @@ pub struct AttentionMetadata<'a> {
 pub(crate) struct Shape {
     tokens: usize,
     rows: usize,
+    /// The rows that reach their sequence's last known token.
+    pub last_rows: usize,
     /// The length of the longest row.
     longest: usize,
     has_beams: bool,
@@ -93,10 +95,12 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    #[inline(always)]
     pub fn add(&mut self, entry: &Entry, sequence: &Sequence) {
         let (width, tokens) = (sequence.width(), entry.span().len());
         self.tokens += tokens * width;
         self.rows += width;
+        self.last_rows += entry.last_rows;
         self.longest = self.longest.max(entry.end());
         self.has_beams |= sequence.beams.is_some();
         self.has_drafts |= entry.draft.len() > 0;
@@ -118,7 +122,7 @@ impl<'a> AttentionMetadata<'a> {
     }
 
     /// Each sequence, with the range of its slots that the step fills, including its draft.
-    fn parts(self) -> impl Iterator<Item = (&'a Sequence, Range<usize>)> {
+    fn parts(self) -> impl Iterator<Item = (&'a Sequence, Range<usize>)> + Clone {
         self.entries.iter().map(move |entry| (&self.sequences[entry.id], entry.span()))
     }
 

@@ -132,12 +132,6 @@ impl Cache {
     /// Counts the available blocks and slots that a step uses up, including its loads and `later`
     /// blocks that are set aside. It also chooses the entries that take over their borrowed block.
     pub(super) fn demand(&self, entries: &mut [Entry], later: usize) -> (Amount, LoadPlan) {
-        let Some(first) = entries.iter().position(|entry| !entry.has_room) else {
-            let mut needed = Amount::default();
-            needed[Blocks] = later;
-            return (needed, LoadPlan::default());
-        };
-        let entries = &mut entries[first..];
         let lacking = || entries.iter().enumerate().filter(|(_, entry)| !entry.has_room);
         let load_plan = self.plan_load(lacking().map(|(_, entry)| entry.id));
         let mut needed = load_plan.total();

@@ -6,7 +6,7 @@
 
 use std::mem::take;
 
-use super::{Cache, Entry, StepId, require_tokens};
+use super::{Cache, Entry, Step, StepId, require_tokens};
 use crate::beams::Beams;
 use crate::decoder_state::BeamSlot;
 use crate::error::require;
@@ -223,7 +223,7 @@ impl Cache {
 
     /// Validates a commit. If `next` has parents, returns each entry's children.
     fn checked_children(&self, step: StepId, outcome: Outcome<'_>) -> Result<Vec<BeamChildren>> {
-        let entries = &self.steps.get(step).ok_or(Error::StaleStep)?.entries;
+        let Step { entries, shape } = self.steps.get(step).ok_or(Error::StaleStep)?;
         let is_early = |entry: &Entry| {
             entry.follows
                 && self.sequences[entry.id].reserved[0].is_some_and(|oldest| oldest.step != step)
@@ -239,7 +239,7 @@ impl Cache {
                 entries.len()
             );
         }
-        let all_children = Self::check_next(entries, outcome.next)?;
+        let all_children = Self::check_next(entries, shape.last_rows, outcome.next)?;
         for (entry, _) in
             entries.iter().zip(&all_children).filter(|(_, children)| children.tokens.len() > 1)
         {
@@ -250,8 +250,7 @@ impl Cache {
         Ok(all_children)
     }
 
-    fn check_next(entries: &[Entry], next: Next<'_>) -> Result<Vec<BeamChildren>> {
-        let rows: usize = entries.iter().map(|entry| entry.last_rows).sum();
+    fn check_next(entries: &[Entry], rows: usize, next: Next<'_>) -> Result<Vec<BeamChildren>> {
         let (tokens, parents) = match next {
             Next::Nothing => return Ok(Vec::new()),
             Next::Tokens(tokens) => {

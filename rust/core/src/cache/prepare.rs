@@ -107,7 +107,9 @@ impl Cache {
         require!(!parts.is_empty(), "a step needs at least one sequence");
         let step = self.steps.insert(Step::default());
         let Step { mut entries, shape } = self.mark_busy(step, parts)?;
-        let (needed, load_plan) = self.demand(&mut entries, 0);
+        let with_room = entries.iter().take_while(|entry| entry.has_room).count();
+        let lacking = &mut entries[with_room..];
+        let (needed, load_plan) = self.demand(lacking, 0);
         self.require_room(needed).inspect_err(|_| self.unmark_busy(step, parts))?;
 
         // Loads come first, so that the host blocks which they free can take what the step evicts.
@@ -115,9 +117,7 @@ impl Cache {
         let blocks = self.tree.allocate(needed[Blocks] - load_plan.total()[Blocks]);
         self.tree.make_room(States, Device, needed[States] - load_plan.total()[States]);
         let (mut blocks, mut copies) = (blocks.as_slice(), Vec::new());
-        let mut has_new_owners = false;
-        for entry in entries.iter_mut().filter(|entry| !entry.has_room) {
-            has_new_owners |= entry.takes_over;
+        for entry in lacking.iter_mut().filter(|entry| !entry.has_room) {
             if self.tree.layout.has_state {
                 self.allocate_states(entry);
             }
@@ -128,10 +128,8 @@ impl Cache {
                 self.allocate_slots(entry, &mut blocks, &mut copies);
             }
         }
-        if has_new_owners {
-            let new_owners = entries.iter_mut().filter(|entry| entry.takes_over);
-            new_owners.for_each(|new_owner| self.take_over_block(new_owner));
-        }
+        let new_owners = lacking.iter_mut().filter(|entry| entry.takes_over);
+        new_owners.for_each(|new_owner| self.take_over_block(new_owner));
         self.update_peak();
         self.steps[step] = Step { entries, shape };
         transfers.extend(self.tree.pool.transfers.take());
@@ -140,30 +138,46 @@ impl Cache {
 
     /// Checks the parts, and marks all their sequences busy, or none.
     fn mark_busy(&mut self, step: StepId, parts: &[StepPart]) -> Result<Step> {
-        let (mut entries, mut last_row, mut sampler) = (Vec::with_capacity(parts.len()), 0, None);
-        let mut shape = Shape::default();
+        let (mut new, mut sampler) = (Step::default(), None);
+        new.entries.reserve_exact(parts.len());
         for (index, part) in parts.iter().enumerate() {
-            if !self.is_plain_decode(part)
-                && let Err(error) = self.check_part(step, index, part, &mut sampler)
-            {
+            // The constant arguments leave this call little to do.
+            if self.is_plain_decode(part) {
+                self.add_entry(step, &mut new, part.id, Some(1), 0, &Draft::default());
+                continue;
+            }
+            if let Err(error) = self.check_part(step, index, part, &mut sampler) {
                 self.unmark_busy(step, &parts[..index]);
                 return Err(error);
             }
-            let sequence = &mut self.sequences[part.id];
-            let count = part.count.unwrap_or_else(|| sequence.next_tokens());
-            let entry =
-                Entry::new(part.id, sequence, &self.tree, count, part.supplied, part.draft.clone());
-            shape.add(&entry, sequence);
-            let can_be_followed =
-                sequence.beams.is_none() && entry.draft.len() == 0 && entry.supplied < count;
-            let end = entry.start + count;
-            sequence.reserved[usize::from(entry.follows)] =
-                Some(Reserved { step, end, last_row, state_slot: 0, can_be_followed });
-            sequence.state = State::Busy;
-            last_row += entry.last_rows as u32;
-            entries.push(entry);
+            self.add_entry(step, &mut new, part.id, part.count, part.supplied, &part.draft);
         }
-        Ok(Step { entries, shape })
+        Ok(new)
+    }
+
+    /// Adds a part that has been checked to a new step, and marks its sequence busy.
+    #[inline(always)]
+    fn add_entry(
+        &mut self,
+        step: StepId,
+        new: &mut Step,
+        id: SequenceId,
+        count: Option<usize>,
+        supplied: usize,
+        draft: &Draft,
+    ) {
+        let sequence = &mut self.sequences[id];
+        let count = count.unwrap_or_else(|| sequence.next_tokens());
+        // Told that `push` cannot grow, the compiler builds the entry in place instead of copying it.
+        assert!(new.entries.len() < new.entries.capacity(), "there is room for each part");
+        new.entries.push(Entry::new(id, sequence, &self.tree, count, supplied, draft.clone()));
+        let entry = &new.entries[new.entries.len() - 1];
+        let (end, last_row) = (entry.start + count, new.shape.last_rows as u32);
+        let can_be_followed = sequence.beams.is_none() && draft.len() == 0 && supplied < count;
+        new.shape.add(entry, sequence);
+        sequence.reserved[usize::from(entry.follows)] =
+            Some(Reserved { step, end, last_row, state_slot: 0, can_be_followed });
+        sequence.state = State::Busy;
     }
 
     /// Whether a part computes the one uncomputed token of an idle sequence that surely fits. Most
