@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from benches.peers.workload import POOL_TOKENS, Job, Report
-from benches.table import Row, show
+from benches.table import Row, show, spread_of
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ("sglang", "vllm")
@@ -132,7 +132,10 @@ def _against_peers(
         key, text = ("bytes", _bytes) if our_run.job.kind == "memory" else ("us", _us)
         ours, theirs = (_best(reports[run], key) for run in (our_run, their_run))
         peer, ratio = NAMES[their_run.cache], theirs[key] / ours[key]
-        yield Row(WORK[our_run], peer, ratio, target, text(ours[key]), text(theirs[key]))
+        rounds = zip(reports[our_run], reports[their_run], strict=True)
+        spread = spread_of(other[key] / own[key] for own, other in rounds)
+        figures = text(ours[key]), text(theirs[key])
+        yield Row(WORK[our_run], peer, ratio, target, *figures, spread=spread)
         if our_run == admit("list"):
             rates = ours["hit_rate"], theirs["hit_rate"]
             yield Row(

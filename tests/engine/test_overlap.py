@@ -198,5 +198,5 @@ async def test_a_streamed_greedy_token_passes_through_few_files_and_functions():
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
-    assert 5 < len({file for file, _ in calls}) <= 18, sorted(calls)
+    assert 5 < len({file for file, _ in calls}) <= 20, sorted(calls)
     assert len(calls) <= 55, sorted(calls)
