@@ -151,6 +151,27 @@ async def test_random_mixes_with_adapters(family, config, dtype, kv_dtype, tmp_p
     assert_same_in_every_condition(events)
 
 
+ROUTED = {"target_parameters": ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "dtype"),
+    [
+        ("gemma2", {}, "float32"),
+        ("qwen2_moe", ROUTED, "float32"),
+        ("lfm2", {"target_modules": "all-linear"}, "bfloat16"),
+    ],
+)
+async def test_softcaps_experts_and_convolutions(family, targets, dtype, tmp_path):
+    stock, adapters = tiny_model(family), {"adapter": tmp_path / "adapter"}
+    train_adapter(stock, adapters["adapter"], **targets)
+    model, _ = load(stock, dtype=dtype, deterministic=True)
+    events = await run_mixes(model, 1, tmp_path / "store", count=4, adapters=adapters)
+    assert events["different"] == 0
+    assert events["hit"]
+    assert events["accepted"]
+
+
 async def test_the_default_gives_other_bits(tmp_path):
     model, _ = load(tiny_model("llama", **WIDE_HEADS))
     assert (await run_mixes(model, 0, tmp_path, count=6))["different"] > 0

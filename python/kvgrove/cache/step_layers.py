@@ -1,7 +1,7 @@
 """What a model's layers do with a step: write K and V, attend, and exchange recurrent states."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -177,7 +177,9 @@ class StepLayers(StepTensors):
         return self._sparse
 
     def run_layers(
-        self, indices: range, run: Callable[[list[tuple[int, StepKernels, LayerLocation]]], None]
+        self,
+        indices: Sequence[int],
+        run: Callable[[list[tuple[int, StepKernels, LayerLocation]]], None],
     ) -> None:
         """Have `run` write and attend in these layers: in all at once, unless there are hooks."""
         with self._lock:

@@ -16,7 +16,7 @@ from torch.nn.functional import linear, rms_norm
 
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.kernels.backend import FusedStepKernels, RmsNorm, StepKernels
-from kvgrove.models.lora import add_adapter, has_scales
+from kvgrove.models.lora import FusedTargets, add_adapter, has_scales
 from kvgrove.storage.pool import LayerLocation
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class GpuFusedModel:
     """
 
     max_tokens = sys.maxsize
+    targets = FusedTargets()
 
     def __init__(self, module: "PreTrainedModel", owns_weights: bool) -> None:
         self._module: Any = module
