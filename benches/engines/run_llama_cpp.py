@@ -41,6 +41,8 @@ class Runner:
         params = llama.llama_model_default_params()
         params.load_mode = llama.LLAMA_LOAD_MODE_NONE  # A mapped file gets no huge pages.
         self._model = llama.llama_model_load_from_file(bytes(path), params)
+        if not self._model:
+            raise RuntimeError(f"llama.cpp could not load {path}")
         self._vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._batch = llama.llama_batch_init(BATCH_TOKENS, 0, 1)
         self._given, self._context, self._shape = given, None, None
@@ -108,7 +110,7 @@ class Runner:
 
 
 def main() -> None:
-    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama.llama_backend_init()
     check_build()
     serve(Runner(settings()).run)
