@@ -54,7 +54,11 @@ class PackedWeights:
         """Say whether the matrices would take no more memory, or a small share of what is free."""
         if self._replaces or self.is_int8:
             return True
-        size_bytes = sum(part.get_parameter("weight").nbytes for part in filter(is_packable, parts))
+        size_bytes = sum(
+            weight.nbytes
+            for part in parts
+            for weight in (part.parameters() if is_packable(part) else int8.grouped_experts(part))
+        )
         return size_bytes <= _MAX_SHARE_OF_FREE_MEMORY * free_bytes(torch.device("cpu"))
 
     def linear(self, *linears: torch.nn.Module) -> CpuLinear:
