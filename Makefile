@@ -69,8 +69,11 @@ lint: build
 	cargo clippy --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps -p kvgrove-core -p kvgrove-kernels
 
-bench bench-quick: build
-	@$(BIN)/python -m benches $(if $(filter bench-quick,$@),--quick) $(PARTS) $(if $(TRACE),--trace "$(TRACE)") $(if $(CHART),--chart "$(CHART)")
+bench: build
+	@$(BIN)/python -m benches $(if $(QUICK),--quick) $(PARTS) $(if $(TRACE),--trace "$(TRACE)") $(if $(CHART),--chart "$(CHART)")
+
+bench-quick: QUICK = 1
+bench-quick: bench
 
 # Writes gpu-report.md in under 9 minutes. It needs a GPU, and an installed kvgrove[cuda] or the
 # extension from `make build`; no Rust or network. DEVICE=cpu rehearses it at a tiny size.

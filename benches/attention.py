@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 
-from benches.table import Row, show
+from benches.table import Row, show, spread_of
 from kvgrove.kernels.backend import Indirection, Pages, Rows
 from kvgrove.kernels.cpu import CpuKernels
 
@@ -176,31 +176,33 @@ def cases(dtype: torch.dtype, threads: int) -> Iterator[tuple[int, Case]]:
         yield threads, prefill(dtype, cached, new)
 
 
-def best_times_ms(sides: list[Side], rounds: int) -> dict[Side, float]:
+def times_ms(sides: list[Side], rounds: int) -> dict[Side, list[float]]:
     expected = sides[0](0)
     for side in sides[1:]:
         if (out := side(0)) is not None:
             tolerance = 1e-4 if out.dtype == torch.float32 else 3e-2
             torch.testing.assert_close(out, expected, atol=tolerance, rtol=0)
-    best = dict.fromkeys(sides, np.inf)
+    times: dict[Side, list[float]] = {side: [] for side in sides}
     for side in sides * rounds:
         start = time.perf_counter()
         for layer in range(LAYERS):
             side(layer)
-        best[side] = min(best[side], 1e3 * (time.perf_counter() - start))
-    return best
+        times[side].append(1e3 * (time.perf_counter() - start))
+    return times
 
 
 def rows(dtype: torch.dtype = torch.bfloat16, rounds: int = ROUNDS) -> Iterator[Row]:
     all_threads = torch.get_num_threads()
     for threads, (work, side, rivals) in cases(dtype, all_threads):
         torch.set_num_threads(threads)
-        times = best_times_ms([side, *(way for _, ways in rivals.values() for way in ways)], rounds)
+        times = times_ms([side, *(way for _, ways in rivals.values() for way in ways)], rounds)
         title = work if threads == all_threads else f"{work}, one thread"
         for rival, (target, ways) in rivals.items():
-            our_ms, their_ms = times[side], min(map(times.get, ways))
+            ours, theirs = times[side], min((times[way] for way in ways), key=min)
+            our_ms, their_ms = min(ours), min(theirs)
+            spread = spread_of(b / a for a, b in zip(ours, theirs, strict=False))
             figures = f"{our_ms:.1f} ms", f"{their_ms:.1f} ms"
-            yield Row(title, rival, their_ms / our_ms, target, *figures)
+            yield Row(title, rival, their_ms / our_ms, target, *figures, spread=spread)
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ WORK = {
     ),
     "beams": Work(
         {"whole": "16 beams, 1,000 + 32 tokens"},
-        {"transformers": Peer(target=20, is_slow=True), "openvino": Peer(OPENVINO, 4)},
+        {"transformers": Peer(target=20, is_slow=True), "openvino": Peer(("pipeline=paged",), 4)},
         own_tokens=1000,
         new_tokens=32,
         width=16,
