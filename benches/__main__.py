@@ -28,6 +28,7 @@ from benches import (
     scoring,
     server,
     speculation,
+    weights,
 )
 from benches.chart import draw
 from benches.table import Row, show
