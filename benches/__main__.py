@@ -28,7 +28,6 @@ from benches import (
     scoring,
     server,
     speculation,
-    weights,
 )
 from benches.chart import draw
 from benches.table import Row, show
@@ -40,7 +39,6 @@ PARTS = {
     "long-attention": lambda _: long_attention.rows(),
     "end-to-end": lambda _: end_to_end.rows(end_to_end.parser().parse_args([])),
     "families": lambda _: families.rows(families.parser().parse_args([])),
-    "weights": lambda _: weights.rows(weights.parser().parse_args([])),
     "perplexity": lambda _: perplexity.rows(perplexity.parser().parse_args([])),
     "adapters": lambda _: adapters.rows(adapters.parser().parse_args([])),
     "speculation": lambda _: speculation.rows(speculation.parser().parse_args([])),
