@@ -105,7 +105,8 @@ class Reservation:
     @property
     def metadata(self) -> AttentionMetadata:
         """The step as plain data. Each read makes it anew, in one call into Rust."""
-        return AttentionMetadata(*self.handle.metadata(bool(self.tiers.transfers.pending)))
+        fields = self.handle.metadata(bool(self.tiers.transfers.pending))
+        return tuple.__new__(AttentionMetadata, fields)  # Its own constructor is slow.
 
     def commit(
         self,
@@ -186,7 +187,8 @@ class KVCacheCore:
         limit = None if max_reuse is None else checks.integer("max_reuse", max_reuse)
         ranges = None if retention is None else claims(retention)
         ids, scope = for_native("token ids", tokens), context(salt, adapter, media)
-        checks.instance("partial_reuse", partial_reuse, bool)
+        if partial_reuse is not True:
+            checks.instance("partial_reuse", partial_reuse, bool)
         handle = self.native.open(ids, scope, limit, ranges, partial_reuse, counted, conversation)
         return Sequence(handle, self.tiers)
 
@@ -208,6 +210,14 @@ class KVCacheCore:
         prepare = partial(self.native.prepare, batch, counts, supplied, handles, overlap)
         handle, _ = self.tiers.transfers.start(prepare, _jobs_of_step)
         return Reservation(batch, handle, self.tiers)
+
+    def cascade_order(self, seqs: Iterable[Sequence], counts: list[int]) -> list[int] | None:
+        """Return the order of a step's sequences in which kernels read common prefixes least.
+
+        It is a list of their indices, or `None` if no order is better than this one. `counts` has
+        the tokens that a row of each computes, its draft included.
+        """
+        return self.native.cascade_order(tuple(seqs), counts)
 
     def headroom(self, seqs: Iterable[Sequence]) -> int:
         """Return the blocks that `reserve(seqs)` would leave. It is negative if that would fail."""
