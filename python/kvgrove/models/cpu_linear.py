@@ -138,7 +138,7 @@ class PackedWeights:
         is_transposed: bool,
         may_replace: bool,
     ) -> None:
-        packed = PackedWeight.new(weight, matrices, part, is_transposed)
+        packed = PackedWeight.in_matrices(weight, matrices, part, is_transposed)
         if self._replaces and may_replace and not isinstance(weight, PackedWeight):
             with suppress(RuntimeError):  # Something holds a view of it, and would miss updates.
                 torch.utils.swap_tensors(weight, packed)  # Ties and copies of the module follow.

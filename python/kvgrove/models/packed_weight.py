@@ -41,7 +41,7 @@ class PackedWeight(torch.Tensor):
     _is_param = True  # This makes it an instance of `Parameter`.
 
     @staticmethod
-    def new(
+    def in_matrices(
         like: torch.Tensor, matrices: Sequence[CpuLinear], part: int, is_transposed: bool
     ) -> "PackedWeight":
         weight = torch.Tensor._make_wrapper_subclass(  # noqa: SLF001
@@ -118,7 +118,9 @@ class PackedWeight(torch.Tensor):
                     return weight.unpack_matrix(weight.matrices[args[1]])
                 case "transpose", [PackedWeight(ndim=3) as weight, -2, -1]:
                     like = torch.empty(weight.shape, dtype=weight.dtype, device="meta").mT
-                    return cls.new(like, weight.matrices, weight.part, not weight.is_transposed)
+                    return cls.in_matrices(
+                        like, weight.matrices, weight.part, not weight.is_transposed
+                    )
                 case "_grouped_mm", [x, PackedWeight(ndim=3, is_transposed=True) as weight]:
                     if x.ndim == 2 and [k for k, v in kwargs.items() if v is not None] == ["offs"]:
                         return weight.by_expert(x, kwargs["offs"])
