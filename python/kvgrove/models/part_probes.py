@@ -75,8 +75,8 @@ def probe_convolution(path: str, mixer: Mixer) -> ShortConv:
             y, state = mixer.run(x.clone(), [old.clone()])
         first, last = tracer.calls
         b, c, value = first.output.mT.chunk(3, dim=1)
-        inputs = torch.cat([old, b * value], dim=-1)
-        mixed = c * functional.conv1d(inputs[..., 1:], groups=channels, **own)
+        inputs, weight = torch.cat([old, b * value], dim=-1), own["weight"]
+        mixed = c * functional.conv1d(inputs[..., 1:], weight, own.get("bias"), groups=channels)
         if not (
             all(call.details is linears[call.path].bias for call in tracer.calls)
             and is_close(first.inputs[0], x)

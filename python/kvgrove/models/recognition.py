@@ -57,7 +57,8 @@ def _require_unmodified(module: "PreTrainedModel") -> None:
     for path, new in built.named_modules():
         if not path or _is_rotary(new) or isinstance(new, torch.nn.Embedding):
             continue  # Fused layers call these.
-        if type(own.get(path)) is not type(new) or not _settings(new) <= _settings(own[path]):
+        part: Any = own.get(path)
+        if type(part) is not type(new) or not _settings(new) <= _settings(part):
             raise UnrecognizedError(f"its {path} is not as transformers builds it")
 
 

@@ -164,8 +164,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
     def _unfollowed(self, name: str, result: Any, tensors: list[torch.Tensor]) -> Any:
         """Let a cast of a weight stand for that weight."""
         if name in _CASTS and isinstance(result, torch.Tensor):
-            table: dict[int, Any]
-            for table in (self.linears, self.vectors):
+            tables: list[dict[int, Any]] = [self.linears, self.vectors]
+            for table in tables:
                 if id(tensors[0]) in table:
                     table[id(result)] = table[id(tensors[0])]
                     self._casts.append(result)  # Or another tensor could get its `id`.

@@ -143,7 +143,7 @@ class Wiring:
             first, second = slice(0, 2 * angles, 2), slice(1, 2 * angles, 2)
         a, b, turned = heads[..., first], heads[..., second], heads.clone()
         turned[..., first], turned[..., second] = a * cos - b * sin, b * cos + a * sin
-        return turned.flatten(1)
+        return torch.flatten(turned, 1)
 
     def _experts(self, x: torch.Tensor, linears: list[Call]) -> tuple[RoutedExperts, torch.Tensor]:
         experts = self._find("experts", x)[0]
