@@ -94,7 +94,8 @@ class FusedModel:
             parameters=frozenset(path for _, routed in self._paths for path, _ in routed),
             called=frozenset((parts.embedding, parts.head)),
         )
-        # The module's own code would unpack all experts for each step.
+        # Large steps stay fused where torch would sum in another order, would not round its
+        # inputs, or would have to unpack the experts.
         is_always = is_deterministic or weights.is_int8 or self.targets.parameters
         self.max_tokens = sys.maxsize if is_always else max_rows(self._dtype)
         """A larger step is faster in the module's own code."""

@@ -217,7 +217,7 @@ impl Rows {
     }
 }
 
-/// Converts the weights of one output, which `weight` has, into a row that has room for them.
+/// Converts the weights of one output. `weight` must have that output, and `row` room for it.
 struct Encode<'a> {
     weight: Tensor<'a>,
     output: usize,

@@ -4,7 +4,8 @@ use super::{Isa, Portable, Simd};
 
 /// A value proves that the processor has the instructions, as with [`Simd`].
 ///
-/// Weights are stored plus 128, and neither they nor the inputs are ever -128.
+/// Weights are stored plus 128. No finite value is rounded to -128, and the padding of weights,
+/// which is -128, meets only zeros.
 pub(crate) trait ByteDot: Copy + Sync {
     type Simd: Simd;
     type Weights: Copy;
