@@ -39,7 +39,7 @@ THREE = {
 @pytest.mark.parametrize("way", ["fused", "grouped", "masked"])
 async def test_three_adapters_and_the_base_in_one_batch(way, device, tmp_path, monkeypatch):
     if way != "fused":
-        monkeypatch.setattr("kvgrove.models.hf.can_fuse", lambda _: False)
+        monkeypatch.setattr("kvgrove.models.cpu_fused.fits", lambda *_: False)
         monkeypatch.setitem(lora._CALL_COST, device.type, 2**60 if way == "masked" else 0)
     stock = tiny_model("llama").to(device)
     async with engine_for(stock) as engine:

@@ -50,7 +50,7 @@ async def test_kinds_in_one_batch_cold_on_hits_chunked_and_with_beams(
     way, device, tmp_path, monkeypatch
 ):
     if way != "fused":
-        monkeypatch.setattr(hf, "_fuse", lambda *_, **__: None)
+        monkeypatch.setattr(hf.TransformersModel, "_fuse", lambda *_, **__: None)
     stock, prompt = with_biases(tiny_model("qwen2")).to(device), random_tokens(40, 0)
     async with engine_for(stock, max_step_tokens=64) as engine:
         oracles = await load_trained(engine, stock, tmp_path, KINDS)

@@ -56,7 +56,7 @@ async def test_wrong_attention_fails_each_part_and_the_stage_goes_on(report, mon
     monkeypatch.setattr(CpuKernels, "plan", lambda self, rows: Wrong(self, rows))
     # The load-time check would refuse the model before the report's own comparison could.
     monkeypatch.setattr("kvgrove.models.loader.check_against_stock", lambda *_: None)
-    monkeypatch.setattr("kvgrove.models.hf.can_fuse", lambda _: False)
+    monkeypatch.setattr("kvgrove.models.cpu_fused.fits", lambda *_: False)
     for name, parts in ("self-checks", 6), ("parity", 2), ("attention", 10):
         report.write_text("")
         assert not await gpu_stages.run(name, CPU, report)

@@ -172,7 +172,7 @@ async def test_large_attention_scores_are_no_reason_to_refuse(
     dtype, tolerance, is_fused, is_cast, monkeypatch
 ):
     if not is_fused:
-        monkeypatch.setattr("kvgrove.models.hf.can_fuse", lambda _: False)
+        monkeypatch.setattr("kvgrove.models.cpu_fused.fits", lambda *_: False)
     model = with_large_biases()
     if not is_cast:
         for weight in model.parameters():

@@ -14,7 +14,7 @@ import torch
 
 import kvgrove as kg
 from kvgrove.lora.weights import Weights
-from kvgrove.models.lora import Factors, current_members, current_stacks
+from kvgrove.models.lora import Factors, current_members, fused_stacks
 
 VOCAB_SIZE = 12
 ADAPTER_BYTES = 8
@@ -126,7 +126,7 @@ def _shifts():
     """Read each token's shift from the weights that the engine has stacked for the step."""
     if (members := current_members()) is None:
         return 0
-    [(down, _, _)] = current_stacks(["shift"])
+    [(down, _, _)], _ = fused_stacks(["shift"], [])
     return np.append(down.numpy(), 0).astype(np.int64)[members]
 
 
