@@ -16,7 +16,9 @@ def main() -> None:
     given = settings()
     torch.set_num_threads(given.threads)
     size = sum(file.stat().st_size for file in Path(given.model).glob("*.safetensors"))
-    memory = mmap.mmap(-1, size // 2 if given.is_int8 else size, mmap.MAP_PRIVATE)
+    if given.is_int8:  # 32 weights of two bytes become 32 bytes and a scale of two.
+        size = size * 34 // 64
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     weights = torch.frombuffer(memory, dtype=torch.float32, count=len(memory) // 4).fill_(1)
     read = getattr(weights, given.options["by"])

@@ -123,10 +123,10 @@ async def test_what_a_folder_could_not_say_is_refused():
         assert engine.adapters.names == []
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_adapter_that_would_count_twice_is_refused(dtype):
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_an_adapter_that_would_count_twice_is_refused(options):
     model = trained(tiny_model("llama"), lora())
-    with kg.LLM.from_pretrained(model, dtype=dtype) as llm:
+    with kg.LLM.from_pretrained(model, **options) as llm:
         with pytest.raises(kg.UnsupportedAdapterError, match="count twice"):
             llm.load_adapter("policy", model)
         with model.disable_adapter():

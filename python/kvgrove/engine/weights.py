@@ -100,7 +100,7 @@ class WeightsManager:
     def check_base_of(self, adapter: object) -> None:
         """Refuse a live adapter that was trained over other weights."""
         if isinstance(adapter, torch.nn.Module) and isinstance(self._model, TransformersModel):
-            require_same_base(adapter, self._model.stock)
+            require_same_base(adapter, self._model.stock, self._model.packed.is_int8)
 
     def update(self, cache: KVCacheManager, named_tensors: WeightSource, label: str | None) -> None:
         """Replace the weights and reset the cache. Call it where the model runs, between steps."""

@@ -221,6 +221,7 @@ class TransformersModel:
             (fused := self.fused)
             and len(step.tokens) <= fused.max_tokens
             and step.images is None
+            and not (self.image_inputs and self.image_inputs.has_position_axes)
             and fits_fused_layers(fused.targets)
         ):
             return fused(step)

@@ -3,6 +3,8 @@
 It keeps its shape, its dtype and its place in the module, so digests, updates, adapters and the
 model's own code treat it as any other. Most operations unpack it for as long as they run. Those
 that a step needs work on the matrices: an embedding's lookup, and the products of routed experts.
+
+Only a write to the whole parameter reaches the matrices. A view of it is a view of a copy.
 """
 
 from collections.abc import Callable, Sequence
@@ -109,7 +111,7 @@ class PackedWeight(torch.Tensor):
             match name, args:
                 case "detach" | "data", [PackedWeight() as weight]:
                     return weight
-                case "copy_", [PackedWeight() as weight, value]:
+                case "copy_" | "data", [PackedWeight() as weight, value]:
                     return weight.assign(value)
                 case "embedding", [indices, PackedWeight(is_transposed=False) as weight]:
                     if kwargs.get("max_norm") is None:

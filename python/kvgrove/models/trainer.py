@@ -12,6 +12,7 @@ from kvgrove.errors import InvalidArgumentError, UnsupportedAdapterError, Unsupp
 from kvgrove.models import peft_layers, wrappers
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import is_plain
+from kvgrove.models.packed_weight import unpacked
 from kvgrove.models.quantized_layers import has_library_forward, has_quantized_layers
 from kvgrove.models.weights import is_streamed
 from kvgrove.models.wrappers import Unwrapper
@@ -113,7 +114,7 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
     return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
 
 
-def require_same_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
+def require_same_base(source: torch.nn.Module, target: torch.nn.Module, is_int8: bool) -> None:
     """Refuse a live adapter whose layers have other base weights, judging by their first rows.
 
     Sharded and quantized weights, and those that hold a merged adapter, cannot be compared.
@@ -124,7 +125,7 @@ def require_same_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
             continue
         name = wrappers.plain_name(f"{path}.weight")
         theirs: Any = getattr(layer.get_base_layer(), "weight", None)
-        own: Any = ours.get(name)
+        own: Any = unpacked(ours[name]) if name in ours else None
         if not all(is_plain(each) and each.is_floating_point() for each in (own, theirs)):
             continue
         if own.shape != theirs.shape or has_quantized_layers(layer):
@@ -134,7 +135,8 @@ def require_same_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
         is_rounded_twice = dtypes == {torch.float16, torch.bfloat16}
         tolerance = torch.finfo(coarser).eps if is_rounded_twice else 1e-5
         own, theirs = (weight.detach()[0].to("cpu", coarser) for weight in (own, theirs))
-        if not torch.allclose(own, theirs, rtol=tolerance, atol=1e-7):
+        rounding = float(theirs.abs().max()) / 127 if is_int8 else 0.0
+        if not torch.allclose(own, theirs, rtol=tolerance, atol=1e-7 + rounding):
             raise UnsupportedAdapterError(
                 f"the engine's {name} is not the adapter's base weight. If the engine took the "
                 "model with its adapter enabled, that would count twice: make or update the engine "

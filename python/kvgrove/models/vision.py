@@ -195,6 +195,7 @@ class ImageInputs:
 
     def __init__(self, module: "PreTrainedModel", encoder: VisionEncoder) -> None:
         self._encoder = encoder
+        self.has_position_axes = encoder.has_position_axes
         decoder_of(module).register_forward_pre_hook(self._insert, with_kwargs=True)
 
     @contextmanager
@@ -208,7 +209,7 @@ class ImageInputs:
     def _insert(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         if (step := _step.get()) is None:
             return None
-        if self._encoder.has_position_axes:
+        if self.has_position_axes:
             kwargs["position_ids"] = step.rotary_positions[None]
         images: StepImages | None = step.images
         if images is None:

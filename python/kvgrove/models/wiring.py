@@ -162,6 +162,8 @@ class Wiring:
         *groups, choice = (call for call in earlier if call.kind == "topk")
         bias = next((call for call in earlier if call.kind == "bias"), None)
         self._calls = [call for call in self._calls if call not in (*groups, choice, bias)]
+        if bias and bias.path == f"{router.path}.bias":  # Packing takes that for a linear layer's.
+            raise UnrecognizedError(f"{bias.path} is added after the scoring")
         logits, (_, chosen, weights) = _rows(router.output), experts.inputs
         # A router may first choose among groups of experts, which is nothing if it keeps them all.
         keeps_all = not groups or (

@@ -73,7 +73,7 @@ impl Product<'_> {
         let first = columns.start / panels.width;
         let count = columns.end.div_ceil(panels.width) - first;
         let cost = rows * panels.inputs * columns.len();
-        let threads = if cost < MIN_PARALLEL_COST { 1 } else { self.threads };
+        let threads = if cost < MIN_PARALLEL_COST { 1 } else { self.threads.max(1) };
         let ranges = self.row_ranges(P::MAX_ROWS);
         let [share_bytes, pace] =
             [panels.panel_bytes(), step_bytes].map(|bytes| bytes.div_ceil(ranges.len().max(1)));
