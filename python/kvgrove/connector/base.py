@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kvgrove.cache.inputs import Media
+from kvgrove.connector.ranks import RankPools
 from kvgrove.request import Request
 
 
@@ -130,6 +131,12 @@ class KVConnector:
 
     def register_kv_caches(self, kv_caches: list[tuple[torch.Tensor, torch.Tensor] | None]) -> None:
         """Take each layer's K and V, `[blocks, tokens, heads, dim]`, or `None` if it has none."""
+
+    def register_ranks(self, ranks: RankPools) -> None:
+        """Take the pools of all ranks. If this is overridden, `register_kv_caches` is not called.
+
+        Tensor parallelism needs it, since no process then has tensors with all heads.
+        """
 
     def bind_connector_meta(self, meta: Any) -> None:
         """Take what `build_connector_meta` has returned."""

@@ -16,6 +16,8 @@ from kvgrove.batch import ConnectorMetadata
 from kvgrove.cache.forward import ForwardStep
 from kvgrove.cache.metadata import AttentionMetadata
 from kvgrove.connector.base import KVConnector
+from kvgrove.connector.ranks import RankPools
+from kvgrove.errors import InvalidArgumentError
 from kvgrove.layers import Recurrent
 from kvgrove.storage.pool import KVPool
 
@@ -106,7 +108,10 @@ class ConnectorGuard:
 class ConnectorWorker:
     """Calls a connector's worker side. All its methods run in the runner's thread."""
 
-    def __init__(self, guard: ConnectorGuard, pool: KVPool) -> None:
+    def __init__(
+        self, guard: ConnectorGuard, pool: KVPool, step_type: type[ForwardStep] = ForwardStep
+    ) -> None:
+        self._step_type = step_type
         self._guard = guard
         self._pool = pool
         self._recurrent = {
@@ -118,6 +123,14 @@ class ConnectorWorker:
         """The requests whose loads were reported as failed during the last pass."""
 
     def register(self) -> None:
+        if self._guard.overrides("register_ranks"):
+            self._guard.connector.register_ranks(RankPools(self._pool))
+            return
+        if self._pool.num_ranks > 1 and self._guard.overrides("register_kv_caches"):
+            raise InvalidArgumentError(
+                f"{type(self._guard.connector).__name__} takes tensors with all KV heads, which no "
+                "process has under tensor parallelism: it needs a register_ranks method"
+            )
         layers = range(len(self._pool.layers))
         without_kv = self._recurrent.keys() | self._pool.kv_sources.keys()
         self._guard.connector.register_kv_caches(
@@ -154,7 +167,7 @@ class ConnectorWorker:
 
     def start_load(self, attention: AttentionMetadata, metadata: ConnectorMetadata) -> bool:
         """Start an asynchronous load in a pass without layers, and return whether it started."""
-        with closing(ForwardStep(attention, self._pool)) as step:
+        with closing(self._step_type(attention, self._pool)) as step:
             step.begin()
             has_started = self._begin(metadata)
             self._end()
@@ -168,7 +181,7 @@ class ConnectorWorker:
         Return `None` if that fails, and otherwise `non_finite` for the commit.
         """
         self._loading, self.failed_loads = frozenset(), set()
-        with closing(ForwardStep(attention, self._pool)) as step:
+        with closing(self._step_type(attention, self._pool)) as step:
             self._load_states(step, metadata)
             if self.failed_loads:
                 return None

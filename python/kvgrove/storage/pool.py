@@ -1,11 +1,11 @@
 """The pool: blocks that any group of layers can use, and slots for recurrent states."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -17,11 +17,22 @@ from kvgrove.config import CacheConfig
 from kvgrove.errors import DeviceError, EngineClosedError, InvalidArgumentError
 from kvgrove.kernels.backend import FP8, Kernels, Pages, kernels_for, require_alive
 from kvgrove.kernels.sparse import index_pages, reinterpreted
-from kvgrove.layers import Indexer, Latent, Layer, Recurrent, kv_source_of, state_bytes, token_bytes
+from kvgrove.layers import (
+    Attention,
+    Indexer,
+    Latent,
+    Layer,
+    Recurrent,
+    kv_source_of,
+    state_bytes,
+    token_bytes,
+)
 from kvgrove.sizing import Group, element_bytes, group_layers
 from kvgrove.storage.host import HostPool
 from kvgrove.storage.memory import Frames, Planes, free_bytes, free_host_bytes, usable_bytes
 from kvgrove.storage.transfers import Transfers
+
+T = TypeVar("T")
 
 # A GPU is there for the model. The host is shared with everything else.
 _DEFAULT_MEMORY_FRACTION = {"cuda": 0.9, "cpu": 0.25}
@@ -169,10 +180,23 @@ class LayerLocation(NamedTuple):
     pages: Pages
 
 
+class PoolShard(NamedTuple):
+    """One rank's part of a pool."""
+
+    rank: int
+    num_ranks: int
+
+    layers: Sequence[Layer]
+    """The model's layers, with only as many KV heads as each rank holds."""
+
+    capacity: Capacity
+
+
 class KVPool:
     """The K, V and states of every layer, the kernels that work on them, and their transfers.
 
-    On the "meta" device there are shapes and sizes, and no bytes or kernels.
+    On the "meta" device there are shapes and sizes, and no bytes or kernels. With a `shard`, the
+    tensors have only that rank's heads, while `layers`, `groups` and `block_bytes` are the model's.
     """
 
     def __init__(
@@ -183,8 +207,14 @@ class KVPool:
         dtype: torch.dtype,
         *,
         has_stores: bool = False,
+        shard: PoolShard | None = None,
     ) -> None:
         self.layers = layers
+        self.own_layers = shard.layers if shard else layers
+        self.rank, self.num_ranks = (shard.rank, shard.num_ranks) if shard else (0, 1)
+        self.attachments: dict[str, Any] = {}
+        """What a connector keeps in this rank's process, until the pool closes."""
+
         self.device = device
         self.dtype = dtype
         self.tokens_per_block = config.tokens_per_block
@@ -214,13 +244,14 @@ class KVPool:
 
         # The core needs some group. Without attention layers it is one that takes no bytes.
         self.groups = group_layers(layers, self._element_bytes).groups or (Group((), None, 0),)
-        widths, offsets = _lay_out(
-            [[self._width(layer) for layer in group.layers] for group in self.groups]
-        )
-        self.block_bytes = sum(widths)
+        shape = self.groups, self._element_bytes, self.tokens_per_block
+        widths, offsets = lay_out(self.own_layers, *shape)
+        self.block_bytes = sum(lay_out(layers, *shape)[0])
         self.slot_bytes = state_bytes(layers)
-        self.capacity = capacity_of(
-            config, device, len(self.groups), self.block_bytes, self.slot_bytes
+        self.capacity = (
+            shard.capacity
+            if shard
+            else capacity_of(config, device, len(self.groups), self.block_bytes, self.slot_bytes)
         )
         # Made under inference mode, the pool could not be written outside it.
         with torch.inference_mode(False):
@@ -257,9 +288,7 @@ class KVPool:
         ) -> HostPool | None:
             is_needed = counts[1] or has_stores
             return (
-                HostPool(planes.mover, device, before, counts)
-                if planes.mover and is_needed
-                else None
+                self._new_host_pool(planes, before, counts) if planes.mover and is_needed else None
             )
 
         self.transfers = Transfers(
@@ -274,6 +303,17 @@ class KVPool:
         views = self.location_of(layer).pages.views()
         self.exposed_layers.add(self.kv_sources.get(int(layer), int(layer)))
         return views
+
+    def heads(self, layer: int, rank: int) -> range:
+        """Return which of a layer's KV heads a rank holds."""
+        count, whole = self.location_of(layer).pages.num_heads, self.layers[layer]
+        total = whole.num_kv_heads if isinstance(whole, Attention) else count
+        first = rank * total // self.num_ranks if count < total else 0
+        return range(first, first + count)
+
+    def run_on_ranks(self, function: Callable[..., T], *arguments: object) -> list[T]:
+        """Call `function(pool, *arguments)` with each rank's pool, and return their results."""
+        return [function(self, *arguments)]
 
     def catch_up(self) -> None:
         """Put the current stream behind the pool's kernels, whichever stream they ran on."""
@@ -326,6 +366,7 @@ class KVPool:
         self.transfers.close(
             partial(EngineClosedError, "the engine is closed, and has freed its cache's K and V")
         )
+        self.attachments.clear()
         self.locations, self.kernels = {}, []
         self.blocks.close()
         self.states.close()
@@ -371,14 +412,16 @@ class KVPool:
     def _bits(self, layer: int) -> list[torch.Tensor]:
         return [view.view(_INTEGERS[view.itemsize]) for view in self.locations[layer].pages.views()]
 
-    def _width(self, index: int) -> int:
-        layer = self.layers[index]
-        assert not isinstance(layer, Recurrent)
-        return token_bytes(layer, self._element_bytes) * self.tokens_per_block
+    def _new_host_pool(
+        self, planes: Planes, before: tuple[int, int], counts: tuple[int, int]
+    ) -> HostPool:
+        assert planes.mover is not None
+        return HostPool(planes.mover, self.device, before, counts)
 
     def _pages(self, index: int, plane: int, offset: int) -> Pages:
-        layer, tokens, scales = self.layers[index], self.tokens_per_block, self.scales[index]
-        raw = self.blocks.tensors[plane][:, offset : offset + self._width(index)]
+        layer, tokens, scales = self.own_layers[index], self.tokens_per_block, self.scales[index]
+        width = _width(layer, self._element_bytes) * tokens
+        raw = self.blocks.tensors[plane][:, offset : offset + width]
         if isinstance(layer, Indexer):
             return index_pages(raw, layer, tokens)
         data = raw.view(self.kv_dtype)
@@ -397,12 +440,23 @@ class KVPool:
         return pages(data, layer.num_kv_heads, tokens, *dims)
 
 
-def _lay_out(groups: list[list[int]]) -> tuple[list[int], list[list[tuple[int, int]]]]:
-    """Return the planes' widths, and each layer's plane and offset, given the layers' widths.
+def _width(layer: Layer, element_bytes: int) -> int:
+    assert not isinstance(layer, Recurrent)
+    return token_bytes(layer, element_bytes)
+
+
+def lay_out(
+    layers: Sequence[Layer], grouping: Sequence[Group], element_bytes: int, tokens_per_block: int
+) -> tuple[list[int], list[list[tuple[int, int]]]]:
+    """Return the planes' widths, and by group, each layer's plane and offset.
 
     Where the groups are alike, each layer has a plane in which its blocks lie end to end. Otherwise
     there is one plane, and each group divides its rows in its own way.
     """
+    groups = [
+        [_width(layers[index], element_bytes) * tokens_per_block for index in group.layers]
+        for group in grouping
+    ]
     longest = max(groups, key=len)
     if all(widths == longest[: len(widths)] for widths in groups):
         return longest, [[(plane, 0) for plane in range(len(widths))] for widths in groups]
