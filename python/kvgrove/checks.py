@@ -13,6 +13,7 @@ from kvgrove.errors import ArgumentTypeError, InvalidArgumentError
 T = TypeVar("T")
 
 MAX_INTEGER = 2**63 - 1
+MAX_RANKS = 64
 MAX_TOKEN = 2**31 - 1
 MAX_LENGTH = 2**30
 """The most tokens in a sequence or a trie, and the most items in any list."""

@@ -257,7 +257,7 @@ def test_only_allowed_origins_may_call_from_a_page(serve):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--tensor-parallel-size 2",
+        "--pipeline-parallel-size 2",
         "--pipeline-parallel-size 2",
         "--quantization awq",
         "--hf-overrides.rope_theta 5",

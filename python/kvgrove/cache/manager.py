@@ -187,7 +187,7 @@ class KVCacheManager:
             raise InvalidArgumentError("stores need a model_id, which names the model's weights")
         if clients and device.type == "meta":
             raise InvalidArgumentError('a cache on the "meta" device has no K or V to store')
-        self.pool = KVPool(self._layers, config, device, dtype, has_stores=bool(clients))
+        self.pool = self._new_pool(device, dtype, bool(clients))
         self.core = KVCacheCore(config, self.pool, clients, weights, clock)
 
     async def __aenter__(self) -> Self:
@@ -447,6 +447,9 @@ class KVCacheManager:
     async def aclose(self) -> None:
         """Flush, and close the stores for good. The cache keeps working in memory."""
         await self.core.tiers.aclose()
+
+    def _new_pool(self, device: torch.device, dtype: torch.dtype, has_stores: bool) -> KVPool:
+        return KVPool(self._layers, self._config, device, dtype, has_stores=has_stores)
 
 
 def _batch(seqs: Iterable[Sequence]) -> tuple[Sequence, ...]:

@@ -30,7 +30,7 @@ from kvgrove._native import (
 )
 from kvgrove.cache.stats import Match, Reason
 from kvgrove.errors import InvalidArgumentError
-from kvgrove.storage.host import HostPool
+from kvgrove.storage.host import RecordCopier
 from kvgrove.storage.pool import KVPool
 from kvgrove.storage.transfers import Job, Transfer, Transfers
 from kvgrove.stores.base import MAX_RECORD_BYTES, StoreEntry
@@ -43,16 +43,20 @@ class Part(NamedTuple):
 
     payload_bytes: int
 
-    host_pool: HostPool | None
+    host_pool: RecordCopier | None
     """The object that copies the part, or `None` if it has no bytes."""
 
 
 def parts_of(pool: KVPool, transfers: Transfers) -> list[Part]:
     """Return the groups without a window, even if there are none, each window's, and the state."""
-    kinds: Counter[tuple[int | None, int, bool]] = Counter({(None, 0, False): 0})
-    kinds.update((group.window, group.sink_tokens, group.chunked) for group in pool.groups)
-    sizes = [groups * pool.block_bytes for groups in kinds.values()]
-    parts = [Part(size, transfers.host_blocks if size else None) for size in sizes]
+    kinds: dict[tuple[int | None, int, bool], list[int]] = {(None, 0, False): []}
+    for number, group in enumerate(pool.groups):
+        kinds.setdefault((group.window, group.sink_tokens, group.chunked), []).append(number)
+    host = transfers.host_blocks
+    parts = [
+        Part(len(own) * pool.block_bytes, host.records_of(own) if host and own else None)
+        for own in kinds.values()
+    ]
     return [*parts, Part(pool.slot_bytes, transfers.host_states)] if pool.slot_bytes else parts
 
 
@@ -452,7 +456,7 @@ class Fetcher:
 
 
 def _jobs_of_read(
-    host_pool: HostPool | None,
+    host_pool: RecordCopier | None,
     payloads: list[memoryview],
     supplied: tuple[Transfer, list[int], int, int] | None,
 ) -> list[Job]:

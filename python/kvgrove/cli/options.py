@@ -47,6 +47,21 @@ def declare_model(add: Callable[..., object]) -> None:
         default="auto",
         help="(default: auto, which is what is fast)",
     )
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="divide the model and its cache among so many GPUs, or processes on the CPU",
+    )
+    add(
+        "--distributed-timeout-seconds",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="fail if one of those does not answer for so long (default: %(default)s)",
+    )
     add("--deterministic", action="store_true", help="give the same bits whatever else runs")
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
 
@@ -120,6 +135,8 @@ def load_engine(
         revision=args.revision,
         language_model_only=args.language_model_only,
         deterministic=args.deterministic,
+        tensor_parallel_size=args.tensor_parallel_size,
+        distributed_timeout_s=args.distributed_timeout_seconds,
         tokenizer=args.tokenizer,
         processor_kwargs=args.mm_processor_kwargs,
         chat_template=args.chat_template,

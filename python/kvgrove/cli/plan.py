@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -42,6 +42,7 @@ class Row:
 class Plan:
     model: str
     memory_bytes: int
+    tensor_parallel_size: int
     dtype: str
     kv_dtype: str
     tokens_per_block: int
@@ -60,9 +61,11 @@ class Plan:
         return json.dumps(asdict(self), indent=2)
 
     def as_text(self) -> str:
+        ranks = self.tensor_parallel_size
         facts = {
             "Model": [f"{self.model}, in {self.dtype}"],
             "Memory": [f"{format_bytes(self.memory_bytes)} for the cache, without the weights"],
+            "Ranks": [f"{ranks}, and every size here is one rank's"] if ranks > 1 else [],
             "Groups": list(self._kinds()),
             "Block": [self._block()] if self.groups else [],
             "Token": list(self._rates()) if self.groups else [],
@@ -161,6 +164,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="of a prompt with its answer, in tokens, such as 4096,30k "
         "(default: 1024, 4096 and so on, up to the model's context)",
     )
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="divide the cache among so many ranks; --memory and all sizes are then each rank's",
+    )
     add("--json", action="store_true", help="print one object")
 
 
@@ -172,11 +183,18 @@ def plan(args: argparse.Namespace) -> None:
     memory = checks.byte_size("--memory", args.memory)
     block = CacheConfig(tokens_per_block=args.tokens_per_block).tokens_per_block
     asked = [] if args.lengths is None else list(map(_length, args.lengths.split(",")))
+    ranks = checks.integer("--tensor-parallel-size", args.tensor_parallel_size, 1, checks.MAX_RANKS)
 
     footprint = load_footprint(args.model, args.dtype)
     kv_dtype = torch.float8_e4m3fn if args.kv_dtype else None
     element = element_bytes(getattr(torch, footprint.dtype), kv_dtype)
     costs = Costs.of(footprint.layers, element, block)
+    if ranks > 1:
+        from kvgrove.parallel.loader import block_bytes_on_each_rank
+
+        costs = replace(
+            costs, block_bytes=block_bytes_on_each_rank(args.model, ranks, costs, element)
+        )
     if (least := _running_bytes(costs, 1)) > memory:
         raise InvalidArgumentError(
             f"--memory is {counted(memory, 'byte')}, but a sequence of one token takes {least:,}"
@@ -184,6 +202,7 @@ def plan(args: argparse.Namespace) -> None:
     result = Plan(
         model=args.model,
         memory_bytes=memory,
+        tensor_parallel_size=ranks,
         dtype=footprint.dtype,
         kv_dtype="float8_e4m3fn" if kv_dtype else footprint.dtype,
         tokens_per_block=block,

@@ -34,11 +34,9 @@ _TUNING_VALUES = """--all2all-backend --attention-backend --attention-config,-ac
 --uvicorn-log-level"""
 
 _REFUSED = {
-    "--tensor-parallel-size,-tp --pipeline-parallel-size,-pp --nnodes": (
-        "a model runs on one device",
-        "1",
-    ),
-    "--cpu-offload-gb": ("a model runs on one device", "0"),
+    "--pipeline-parallel-size,-pp": ("use --tensor-parallel-size", "1"),
+    "--nnodes": ("an engine's ranks are on one machine", "1"),
+    "--cpu-offload-gb": ("all weights stay on the devices", "0"),
     "--tokenizer-mode --load-format --config-format --model-impl --runner --convert": (
         "models load as transformers loads a causal language model",
         "auto",

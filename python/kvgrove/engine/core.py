@@ -6,6 +6,8 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any
 
 import anyio
 
@@ -22,6 +24,8 @@ from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats
+from kvgrove.parallel.model import ParallelModel
+from kvgrove.parallel.runner import ParallelRunner
 from kvgrove.request import Request
 from kvgrove.resources.base import ResourceManager
 from kvgrove.resources.managers import StateResourceManager
@@ -78,10 +82,15 @@ class EngineCore:
 
         self._was_idle = True
         self.executor = executor
+        self._failure: Exception | None = None
+        self._ranks = model.group if isinstance(model, ParallelModel) else None
+        if self._ranks is not None:  # An engine that is never entered is never closed either.
+            self._ranks.release_with(self)
+        runner_type: Any = ParallelRunner if self._ranks else ModelRunner
         self._guard = connector_worker = connector_scheduler = None
         if connector is not None:
             self._guard = ConnectorGuard(connector)
-            connector_worker = ConnectorWorker(self._guard, cache.pool)
+            connector_worker = ConnectorWorker(self._guard, cache.pool, runner_type.step_type)
             connector_worker.register()
             connector_scheduler = ConnectorScheduler(
                 self._guard, cache, connector_worker, self.executor.submit
@@ -105,7 +114,7 @@ class EngineCore:
         sampler = Sampler(
             tokenizer, cache.device, config.max_step_tokens, keeps_answers=proposer is not None
         )
-        self.runner = ModelRunner(
+        self.runner: ModelRunner = runner_type(
             model, cache.pool, sampler, graphs, self.speculator, connector_worker
         )
         self.adapters = PeftCacheManager(
@@ -155,16 +164,19 @@ class EngineCore:
 
     async def run(self) -> None:
         """Run steps until `close` is called. Then fail what remains, and flush the cache."""
-        cause = None
         try:
             end_openmp_pool()
+            if self._ranks is not None:  # A rank may end while no step runs.
+                self._ranks.watch(
+                    partial(asyncio.get_running_loop().call_soon_threadsafe, self._fail)
+                )
             await self._run_steps()
         except Exception as error:
             _log.exception("the engine's loop failed")
-            cause = error
+            self._failure = self._failure or error
         finally:
             self.is_closing = True
-            await self._shut_down(cause)
+            await self._shut_down(self._failure)
 
     async def capture_graphs(self) -> None:
         for graphs in self._all_graphs:
@@ -193,6 +205,19 @@ class EngineCore:
     def close(self) -> None:
         self.is_closing = True
         self.scheduler.wakeup.notify()
+
+    def closed_error(self, subject: str = "the engine") -> EngineClosedError:
+        if self._failure is None:
+            return EngineClosedError(f"{subject} is closed")
+        error = EngineClosedError(f"{subject} is closed, since it failed with {self._failure!r}")
+        error.__cause__ = self._failure
+        return error
+
+    def _fail(self, error: Exception) -> None:
+        if not self.is_closing:
+            _log.error("the engine has failed: %s", error)
+            self._failure = error
+            self.close()
 
     async def add(
         self, request: Request, adapter: str | None, wait: bool, is_streamed: bool
@@ -354,7 +379,7 @@ class EngineCore:
 
     def _require_open(self) -> None:
         if self.is_closing:
-            raise EngineClosedError("the engine is closed")
+            raise self.closed_error()
 
 
 def _default_scored_tokens(model: Model, device_type: str) -> int:

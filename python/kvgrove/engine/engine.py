@@ -33,6 +33,9 @@ from kvgrove.models.pretrained import load_pretrained
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result, Score
+from kvgrove.parallel.loader import model_loader
+from kvgrove.parallel.model import ParallelModel
+from kvgrove.parallel.pool import cache_type
 from kvgrove.params import BeamSearch, Sampling
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
@@ -113,7 +116,8 @@ class Engine:
         self._input_processor = InputProcessor(
             model, self._tokenizer, self.generation_config, scheduler, clock, self._run_in_runner
         )
-        if needs_trial(cache, device := resolve_device(device)):
+        device = resolve_device(device)
+        if needs_trial(cache, device) and not isinstance(model, ParallelModel):
             drafts = NGramDraft() if proposer else None  # It has the graphs of any proposer.
             cache, adapters = divide_memory(
                 partial(Engine, model, speculative=drafts, cuda_graphs=graph_sizes),
@@ -125,7 +129,7 @@ class Engine:
                 adapters=adapters,
                 has_stores=bool(stores),
             )
-        self._cache = KVCacheManager(
+        self._cache = cache_type(model)(
             model.layers,
             cache,
             device=device,
@@ -162,6 +166,8 @@ class Engine:
         model_id: str | None = None,
         language_model_only: bool = False,
         deterministic: bool = False,
+        tensor_parallel_size: int = 1,
+        distributed_timeout_s: float = 120.0,
         tokenizer: Any = None,
         processor: Any = None,
         processor_kwargs: Mapping[str, Any] | None = None,
@@ -189,42 +195,47 @@ class Engine:
         `language_model_only` leaves out the vision tower of an image-text model. Otherwise
         images go through `processor`, by default the checkpoint's, with `processor_kwargs`.
 
+        `tensor_parallel_size` divides the model and its cache among so many processes. The engine
+        fails if one of them ends, or does not answer within `distributed_timeout_s`.
+
         `revision` is a branch, a tag or a commit on the hub. `chat_template` is a Jinja template
         or its file, in place of the tokenizer's. The parsers name the formats of tool calls and
         of reasoning, as in vLLM, for a model whose chat template does not show them.
         """
         _check_configs(cache, scheduler, adapters)  # Before the load, which may take minutes.
-        stores = checks.items("stores", stores)
-        model, tokenizer = load_pretrained(
-            name_or_folder,
-            revision=revision,
-            device=device,
-            dtype=dtype,
-            share_weights=share_weights,
-            model_id=model_id,
-            is_stored=bool(stores) or connector is not None,
-            language_model_only=language_model_only,
-            deterministic=deterministic,
-            tokenizer=tokenizer,
-            processor=processor,
-            processor_kwargs=processor_kwargs,
-            chat_template=chat_template,
-            tool_call_parser=tool_call_parser,
-            reasoning_parser=reasoning_parser,
-        )
-        return cls(
-            model,
-            tokenizer=tokenizer,
-            cache=cache,
-            scheduler=scheduler,
-            stores=stores,
-            connector=connector,
-            adapters=adapters,
-            speculative=speculative,
-            resources=resources,
-            cuda_graphs=cuda_graphs,
-            clock=clock,
-        )
+        stores, cuda_graphs = checks.items("stores", stores), checked_sizes(cuda_graphs)
+        with model_loader(tensor_parallel_size, distributed_timeout_s, cuda_graphs) as load:
+            model, tokenizer = load_pretrained(
+                load,
+                name_or_folder,
+                revision=revision,
+                device=device,
+                dtype=dtype,
+                share_weights=share_weights,
+                model_id=model_id,
+                is_stored=bool(stores) or connector is not None,
+                language_model_only=language_model_only,
+                deterministic=deterministic,
+                tokenizer=tokenizer,
+                processor=processor,
+                processor_kwargs=processor_kwargs,
+                chat_template=chat_template,
+                tool_call_parser=tool_call_parser,
+                reasoning_parser=reasoning_parser,
+            )
+            return cls(
+                model,
+                tokenizer=tokenizer,
+                cache=cache,
+                scheduler=scheduler,
+                stores=stores,
+                connector=connector,
+                adapters=adapters,
+                speculative=speculative,
+                resources=resources,
+                cuda_graphs=cuda_graphs,
+                clock=clock,
+            )
 
     async def __aenter__(self) -> Self:
         if self._task is not None:
@@ -483,7 +494,7 @@ class Engine:
         if self._task is None:
             raise EngineClosedError("the engine has not started: use it in an `async with`")
         if self._core.is_closing:
-            raise EngineClosedError("the engine is closed")
+            raise self._core.closed_error()
         self._require_own_loop()
 
     def _require_own_loop(self) -> None:

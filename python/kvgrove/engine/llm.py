@@ -18,7 +18,7 @@ from kvgrove.engine.input_processor import Prompt
 from kvgrove.engine.offline_batch import OfflineBatch
 from kvgrove.engine.offline_engine import OfflineEngine
 from kvgrove.engine.weights import WeightSource
-from kvgrove.errors import ArgumentTypeError, EngineClosedError, KVGroveError
+from kvgrove.errors import ArgumentTypeError, KVGroveError
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats, Result, Score
@@ -272,6 +272,6 @@ class LLM:
     def _require_unpaused(self) -> None:
         self._thread.require_callable()
         if not self._engine.is_running:
-            raise EngineClosedError("the LLM is closed")
+            raise self._engine.closed_error()
         if threading.get_ident() in self._pausing_threads:
             raise KVGroveError("no answer can come inside `paused`: leave the block first")

@@ -35,6 +35,9 @@ class OfflineEngine(Engine):
     def max_batch_size(self) -> int:
         return self._core.scheduler.max_batch_size
 
+    def closed_error(self) -> Exception:
+        return self._core.closed_error("the LLM")
+
     async def runner_thread(self) -> threading.Thread:
         return await self._run_in_runner(threading.current_thread)
 

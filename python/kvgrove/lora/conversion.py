@@ -269,6 +269,8 @@ class Converter:
         """Return whether to keep a base weight. PEFT saves the embeddings, changed or not."""
         if self._saved_names is not None:
             return f"{path}.{key}" in self._saved_names
+        if read := self._targets.read_weight:
+            return not tensor.equal(read(f"{path}.{key}"))
         return not tensor.equal(getattr(self._targets.parts[path], key).cpu())
 
     def _require_complete(self) -> None:

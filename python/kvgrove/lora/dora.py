@@ -42,8 +42,15 @@ def _dense(weight: torch.Tensor) -> torch.Tensor:
     return dequantize() if (dequantize := _dequantizer(weight)) else weight
 
 
-def find_scales(weights: Weights, targets: Mapping[str, Target]) -> dict[str, Scales]:
-    """Return float32 scales by path, on the device of each module."""
+def find_scales(
+    weights: Weights,
+    targets: Mapping[str, Target],
+    whole_norms: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, norms: norms,
+) -> dict[str, Scales]:
+    """Return float32 scales by path, on the device of each module.
+
+    `whole_norms` completes the norms of a module of which this rank has only some inputs.
+    """
     scales = {}
     for path, magnitude in weights.magnitudes.items():
         target = targets[path]
@@ -57,7 +64,7 @@ def find_scales(weights: Weights, targets: Mapping[str, Target]) -> dict[str, Sc
             torch.addmm(rows.to(device, torch.float32), own, down).norm(dim=1)
             for rows, own in zip(by_output.split(count), up.T.split(count), strict=True)
         ]
-        scale = magnitude.to(device) / torch.cat(norms)
+        scale = magnitude.to(device) / whole_norms(path, torch.cat(norms))
         bias = saved.get("bias", getattr(target.module, "bias", None))
         scales[path] = Scales(scale, None if bias is None else (1 - scale) * bias.to(device))
     return scales

@@ -78,11 +78,17 @@ def _routed(
     places = order.argsort().view(chosen.shape)
     numbers = torch.arange(len(module.down_proj), device=x.device)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    is_foreign = None
+    if getattr(module, "_is_expert_parallel", False):  # Other ranks' experts are numbered last.
+        is_foreign = (experts == len(numbers))[:, None]
+        experts = experts.clamp(max=len(numbers) - 1)
     own_places = [(override.factors, places[own].flatten()) for override, own in groups]
 
     def linear(name: str, inputs: torch.Tensor) -> torch.Tensor:
         bias = getattr(module, f"{name}_bias")[experts] if module.has_bias else None
         y = _grouped_linear(inputs, getattr(module, name), ends, bias, module.is_transposed)
+        if is_foreign is not None:  # The product leaves their rows unwritten.
+            y.masked_fill_(is_foreign, 0)
         for factors, own in own_places:
             if name in factors:
                 y.index_add_(0, own, _product(inputs[own].to(y.dtype), experts[own], factors[name]))

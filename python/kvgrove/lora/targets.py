@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -102,6 +102,9 @@ class Targets(NamedTuple):
 
     tied: Mapping[str, Set[str]]
     """For a module, all that have the same `weight`, if there are several."""
+
+    read_weight: Callable[[str], torch.Tensor] | None = None
+    """Returns a weight by its name, if `parts` have only the shapes of theirs."""
 
     def of_towers(self) -> "Targets":
         """Return what the towers offer. All their rows have one adapter, so any can be replaced."""

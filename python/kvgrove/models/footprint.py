@@ -5,6 +5,7 @@ bytes. It is then probed like one that was loaded, or if the engine would refuse
 transformers' own cache. For any other model, the config's usual fields are read.
 """
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from kvgrove.models.config_fields import context_from_fields, layers_from_fields
 from kvgrove.models.hf import redirect
 from kvgrove.models.image_text import auto_class
 from kvgrove.models.loader import checking, locate, reading
-from kvgrove.models.probe import probe, refuse_by_config
+from kvgrove.models.probe import ModelProbe, probe, refuse_by_config
 from kvgrove.models.stock_cache import layers_of_stock_cache
 
 if TYPE_CHECKING:
@@ -101,10 +102,9 @@ def _find_layers(name: str, fields: dict[str, Any], config: "PreTrainedConfig | 
         return _from_fields(fields, f"transformers does not know the type {kind!r}")
 
     try:
-        with checking(name), _MetaConditionsAreFalse():
+        with checking(name):
             refuse_by_config(config)
-            redirect(module := _build(config))
-            probed = probe(module)
+            probed = probe_on_meta(config)
         return _Found(probed.layers, probed.limit.positions if probed.limit else None)
     except UnsupportedModelError as error:
         # A pass that has failed on the meta device might work with real weights.
@@ -127,6 +127,16 @@ def _find_layers(name: str, fields: dict[str, Any], config: "PreTrainedConfig | 
     if auto_class(config) is None or not getattr(text, "is_decoder", True):
         raise UnsupportedModelError(f"{config.model_type} is not a causal language model")
     return _from_fields(fields, failure)
+
+
+def probe_on_meta(
+    config: "PreTrainedConfig", change: Callable[["PreTrainedModel"], None] = lambda _: None
+) -> ModelProbe:
+    """Probe the model that a config builds, without weights, and after a `change` to it."""
+    with _MetaConditionsAreFalse():
+        change(module := _build(config))
+        redirect(module)
+        return probe(module)
 
 
 def _from_fields(fields: dict[str, Any], why: str) -> _Found:

@@ -18,7 +18,7 @@ import re
 import secrets
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from numbers import Number
@@ -57,10 +57,18 @@ _MAX_DEPTH = 6
 class ModelDigest:
     """Computes a model's id when it is first needed. `name` stands for the user's own code.
 
-    `suffix` names an option of the engine that changes the K and V which the weights give.
+    `suffix` names an option of the engine that changes the K and V which the weights give. `read`
+    returns a weight by its name, for a module that has only their shapes.
     """
 
-    def __init__(self, module: "PreTrainedModel", name: str | None, suffix: str = "") -> None:
+    def __init__(
+        self,
+        module: "PreTrainedModel",
+        name: str | None,
+        suffix: str = "",
+        read: Callable[[str], torch.Tensor] | None = None,
+    ) -> None:
+        self._read = read
         self._module = module
         self._name = name
         self._suffix = suffix
@@ -74,7 +82,7 @@ class ModelDigest:
 
     def __call__(self) -> str:
         with self._lock:
-            self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module)
+            self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module, self._read)
             return self._checkpoint_id + self._extension + self._suffix
 
     def reset(self, checkpoint: str | None = None) -> None:
@@ -112,7 +120,9 @@ class ModelDigest:
         return f"+{json_digest([self._modifications, name])}" if self._modifications or name else ""
 
 
-def checkpoint_id(module: "PreTrainedModel") -> str:
+def checkpoint_id(
+    module: "PreTrainedModel", read: Callable[[str], torch.Tensor] | None = None
+) -> str:
     """Return the model's type, and a digest of its config and of every byte of its weights.
 
     No name, path or date takes part, so copies agree across folders and machines.
@@ -121,7 +131,10 @@ def checkpoint_id(module: "PreTrainedModel") -> str:
     saved = module.state_dict().keys()
     weights |= {name: buffer for name, buffer in module.named_buffers() if name in saved}
     weights = quantized_layers.in_plain_tensors(weights, module)
-    digest = json_digest([_describe_config(module.config), tensor_digests(weights)])
+    digests = (
+        {key: tensor_digest(read(key)) for key in weights} if read else tensor_digests(weights)
+    )
+    digest = json_digest([_describe_config(module.config), digests])
     return f"{module.config.model_type}-{digest}"
 
 

@@ -79,12 +79,7 @@ def load(
     checks.instance("share_weights", share_weights, bool)
     checks.instance("language_model_only", language_model_only, bool)
     checks.instance("deterministic", deterministic, bool)
-    if model_id is not None:
-        checks.instance("model_id", model_id, str)
-    if revision is not None:
-        checks.instance("revision", revision, str)
-        if not isinstance(source, str) or Path(source).expanduser().is_dir():
-            raise InvalidArgumentError("only a model on the hub has a revision")
+    check_names(source, revision, model_id)
     is_users, original, views = isinstance(source, torch.nn.Module), None, None
     if isinstance(source, torch.nn.Module):
         source, original, views = unwrap_model(source, share_weights)
@@ -116,9 +111,7 @@ def load(
             raise InvalidArgumentError(f"{name} was quantized for {fixed}, and not for {dtype}")
         dtype = fixed or dtype
         module, kv_scales = read_module(name, revision, config, device, dtype, language_model_only)
-        if tokenizer is None and _has_tokenizer(name, revision):
-            tokenizer = name
-        text = load_tokenizer(tokenizer, revision if tokenizer == name else None)
+        text = tokenizer_for(name, revision, tokenizer)
     else:
         raise ArgumentTypeError(
             f"a model must be a name, a folder or a transformers model, not {type(source).__name__}"
@@ -154,6 +147,15 @@ def load(
         if is_cast and is_stored:  # Stores know a checkpoint by its weights before the cast.
             model.digest.reset(checkpoint_id(module))
     return model, text
+
+
+def check_names(source: object, revision: str | None, model_id: str | None) -> None:
+    if model_id is not None:
+        checks.instance("model_id", model_id, str)
+    if revision is not None:
+        checks.instance("revision", revision, str)
+        if not isinstance(source, str) or Path(source).expanduser().is_dir():
+            raise InvalidArgumentError("only a model on the hub has a revision")
 
 
 class _RefuseReads(torch.overrides.TorchFunctionMode):
@@ -253,7 +255,7 @@ def read_module(
             )
     with checking(name):
         refuse_quantized(module)
-        files = _safetensors_files(name, revision, config)
+        files = safetensors_files(name, revision, config)
         refuse_lost_scales(files, method, set(report["unexpected_keys"]))
         kv_scales = {} if method == "compressed-tensors" else read_kv_scales(files)
         if method in LIBRARY_METHODS:  # It is on the device, and on the CPU it maps the files.
@@ -264,23 +266,25 @@ def read_module(
     return module, kv_scales
 
 
-def _safetensors_files(name: str, revision: str | None, config: "PreTrainedConfig") -> list[Path]:
-    """Return the files that transformers has loaded. Shards can have any names."""
-    found = find_file(name, revision, "config.json")
-    folder = found.parent if found else Path(name)
+def safetensors_files(name: str, revision: str | None, config: "PreTrainedConfig") -> list[Path]:
+    """Return the files that transformers loads, fetched if need be. Shards can have any names."""
     named = getattr(config, "transformers_weights", None)
     for file in [named] if named else ["model.safetensors", "model.safetensors.index.json"]:
-        if file.endswith(".safetensors") and (folder / file).is_file():
-            return [folder / file]
-        if file.endswith(".json") and (folder / file).is_file():
-            shards = json.loads((folder / file).read_bytes())["weight_map"].values()
-            return [folder / shard for shard in sorted(set(shards))]
+        if file.endswith(".safetensors") and (found := find_file(name, revision, file)):
+            return [found]
+        if file.endswith(".json") and (found := find_file(name, revision, file)):
+            shards = sorted(set(json.loads(found.read_bytes())["weight_map"].values()))
+            return [find_file(name, revision, shard) or found.parent / shard for shard in shards]
     return []
 
 
-def _has_tokenizer(name: str, revision: str | None) -> bool:
-    with reading(name):
-        return any(find_file(name, revision, file) for file in _TOKENIZER_FILES)
+def tokenizer_for(name: str, revision: str | None, given: object) -> Tokenizer | None:
+    """Return the tokenizer that was given, or else the checkpoint's if it has one."""
+    if given is None:
+        with reading(name):
+            if any(find_file(name, revision, file) for file in _TOKENIZER_FILES):
+                given = name
+    return load_tokenizer(given, revision if given == name else None)
 
 
 def find_file(name: str, revision: str | None, file: str) -> Path | None:

@@ -1,7 +1,7 @@
 """What `Engine.from_pretrained` loads: a model, its tokenizer, its chat format and its images."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ import torch
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.image_support import add_image_support, load_processor
-from kvgrove.models.loader import load, read_chat_template
+from kvgrove.models.loader import read_chat_template
 from kvgrove.models.response_format import check_parser_names
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.params import checked_kwargs
 
 
 def load_pretrained(
+    load: Callable[..., tuple[TransformersModel, Tokenizer | None]],
     source: str | os.PathLike[str] | torch.nn.Module,
     *,
     revision: str | None,

@@ -44,6 +44,10 @@ def _quantization(config: "PreTrainedConfig") -> tuple[Any, str | None]:
     return None, None
 
 
+def quantization_method(config: "PreTrainedConfig") -> str | None:
+    return _quantization(config)[1]
+
+
 def _quantized_error(method: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"it is quantized with {method}: dequantize it first")
 

@@ -40,12 +40,15 @@ _EAGER_IN_FLOAT32 = "kvgrove_reference"
 
 
 def check_against_stock(
-    model: TransformersModel, stock: "PreTrainedModel", uncast: "PreTrainedModel | None"
+    model: TransformersModel,
+    stock: "PreTrainedModel",
+    uncast: "PreTrainedModel | None",
+    run_paged: Callable[[TransformersModel, torch.Tensor], torch.Tensor] | None = None,
 ) -> None:
     """Raise `UnsupportedModelError` unless `model` gives stock logits, rounding aside.
 
     Fused layers that do not are dropped, since the module's own code still may, unless the
-    model must be deterministic.
+    model must be deterministic. `run_paged` stands in for `paged_logits`.
     """
     generator = torch.Generator().manual_seed(0)
     shape = len(_CUTS), min(_LENGTH, model.max_context or _LENGTH)
@@ -70,7 +73,7 @@ def check_against_stock(
     def compare_paged() -> None:
         compare_logits(
             "on the paged cache",
-            _paged_logits(model, tokens).cpu(),
+            (run_paged or paged_logits)(model, tokens).cpu(),
             expected,
             lambda: _noisy_logits(stock, tokens, [stock.get_input_embeddings()], epsilon),
         )
@@ -110,7 +113,7 @@ def _errors(logits: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
     return (logits - stock).std(dim=-1) / stock.std(dim=-1).clamp(min=torch.finfo().tiny)
 
 
-def _paged_logits(model: TransformersModel, tokens: torch.Tensor) -> torch.Tensor:
+def paged_logits(model: TransformersModel, tokens: torch.Tensor) -> torch.Tensor:
     rows = len(_CUTS)
     # A window may span a block more than its length needs.
     config = CacheConfig(max_tokens=32 * rows, state_slots=2 * rows, reuse=False)

@@ -14,6 +14,7 @@ import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -171,10 +172,12 @@ def replace_weights(
     named_tensors: Iterable[tuple[str, torch.Tensor]],
     shared: SharedWeights | None,
     original: torch.nn.Module | None,
+    write: Callable[[str, torch.Tensor], object] | None = None,
 ) -> None:
     """Copy `named_tensors` into `module`, or raise and change nothing. Other weights stay.
 
-    `original` is the model that `module` was copied from, if that still exists.
+    `original` is the model that `module` was copied from, if that still exists. `write` takes the
+    new values in place of a module that has only the weights' shapes.
     """
     given = _collect(named_tensors, shared.holds() if shared else lambda _: False)
     weights: dict[str, torch.Tensor] = module.state_dict(keep_vars=True)
@@ -198,6 +201,7 @@ def replace_weights(
             values = {target: tensor for _, target, tensor in copies}
             shared.prepare_writes(dict.fromkeys(converted) | values)
 
+    write = write or (lambda target, tensor: weights[target].copy_(tensor))
     with torch.inference_mode():
         copies = [entry for entry in copies if not _is_same_memory(entry[2], weights[entry[1]])]
         # A value that is another of our weights must be read before that one is overwritten.
@@ -208,9 +212,30 @@ def replace_weights(
         }
         for conversion in conversions:
             for target, tensor in conversion.run(module, module.device).items():
-                weights[target].copy_(tensor)
+                write(target, tensor)
         for target, tensor in values.items():
-            weights[target].copy_(tensor)
+            write(target, tensor)
+
+
+def checkpoint_readers(
+    module: "PreTrainedModel", tensors: dict[str, torch.Tensor]
+) -> tuple[dict[str, Callable[[], torch.Tensor]], set[str]]:
+    """Return a function for each weight that a checkpoint has, and the names that none reads."""
+    weights: dict[str, torch.Tensor] = module.state_dict(keep_vars=True)
+    unused: set[str] = set()
+    copies, conversions = _match(module, weights, tensors, unused)
+
+    def convert(conversion: _Conversion, target: str) -> torch.Tensor:
+        return conversion.run(module, torch.device("cpu"))[target]
+
+    readers: dict[str, Callable[[], torch.Tensor]] = {}
+    for name, target, tensor in copies:
+        _check_shape(f"weight {name!r}", tensor, weights[target])
+        readers[target] = tensor.detach
+    for conversion in conversions:
+        for target in _check_conversion(module, weights, conversion):
+            readers[target] = partial(convert, conversion, target)
+    return readers, unused
 
 
 def is_streamed(pairs: object) -> bool:
@@ -253,9 +278,15 @@ def _collect(
 
 
 def _match(
-    module: "PreTrainedModel", weights: dict[str, torch.Tensor], given: dict[str, torch.Tensor]
+    module: "PreTrainedModel",
+    weights: dict[str, torch.Tensor],
+    given: dict[str, torch.Tensor],
+    unknown: set[str] | None = None,
 ) -> tuple[list[tuple[str, str, torch.Tensor]], list[_Conversion]]:
-    """Return the plain copies, as name, target and value, and the conversions."""
+    """Return the plain copies, as name, target and value, and the conversions.
+
+    A name that stands for no weight raises, unless there is a set of `unknown` ones to add it to.
+    """
     from transformers import core_model_loading as tables
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -275,6 +306,9 @@ def _match(
             )
         if target not in weights:
             if _OBSOLETE_BUFFER.search(name) or any(re.search(ignored, name) for ignored in unused):
+                continue
+            if unknown is not None:
+                unknown.add(name)
                 continue
             hint = _PEFT_HINT if _PEFT_NAME.search(name) else ""
             raise InvalidArgumentError(f"the model has no weight {name!r}{hint}")

@@ -228,7 +228,7 @@ def new_graph_runner(
     model: Model, pool: KVPool, sizes: list[int] | None, limits: GraphLimits
 ) -> CudaGraphRunner | None:
     """Return a runner for the user's `sizes` or the defaults, or `None` if no step has a graph."""
-    if not has_graphs(pool.device):
+    if not has_graphs(pool.device) or pool.num_ranks > 1:
         return None
     by_kind = _default_sizes(pool, limits) if sizes is None else _given_sizes(sizes, limits)
     if pool.slot_bytes:  # Only the host knows how a mixer's rows of several tokens are batched.

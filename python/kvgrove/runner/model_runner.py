@@ -26,6 +26,8 @@ StepOutcome: TypeAlias = RunnerOutput | RunnerFailure | Callable[[], RunnerOutpu
 class ModelRunner:
     """Runs batches in the executor's thread. It knows requests only from those batches."""
 
+    step_type = ForwardStep
+
     def __init__(
         self,
         model: Model,
@@ -39,6 +41,7 @@ class ModelRunner:
         self._vocab_size: int | None = getattr(model, "vocab_size", None)
         self._pool = pool
         self._graphs = graphs
+        self._is_plain_call = graphs is None
         self._speculator = speculator
         self._connector = connector
         self._sampler = sampler
@@ -64,7 +67,7 @@ class ModelRunner:
         self._has_failed, can_retry = True, True
         metadata = batch.metadata
         previous_tokens = None if metadata.token_sources is None else self._sampler.last_tokens()
-        step = ForwardStep(metadata, self._pool, previous_tokens)
+        step = self.step_type(metadata, self._pool, previous_tokens)
         try:
             with torch.inference_mode():
                 logits = self._forward(step, batch)
@@ -99,7 +102,7 @@ class ModelRunner:
         if self._connector is not None and batch.connector is not None:
             with self._connector.around_pass(step, batch.connector):
                 logits = self._run_model(step)
-        elif self._graphs is None and not batch.metadata.adapters:
+        elif self._is_plain_call and not batch.metadata.adapters:
             logits = self._model(step)
         else:
             logits = self._run_model(step)

@@ -1,6 +1,6 @@
 """The host's copy of a pool, and the copies between the two."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple, Protocol
@@ -195,6 +195,14 @@ def _new_rows(count: int, row_bytes: int, stream: torch.cuda.Stream | None = Non
         return memory.view(count, row_bytes)
 
 
+class RecordCopier(Protocol):
+    """Copies the payloads of a store's records, each of which may have several blocks."""
+
+    def copy_out(self, ids: list[int], on_host: bool, payloads: torch.Tensor) -> None: ...
+
+    def copy_in(self, ids: list[int], payloads: list[memoryview]) -> None: ...
+
+
 class HostPool:
     """The host tier's blocks or state slots, and the copies to and from the device and stores.
 
@@ -230,6 +238,10 @@ class HostPool:
 
     def copy_in(self, ids: list[int], payloads: list[memoryview]) -> None:
         self.copier.write_pieces(np.subtract(ids, self._before[0]).tolist(), payloads)
+
+    def records_of(self, groups: Sequence[int]) -> RecordCopier:
+        """Return the copier of records that have a block of each of these groups."""
+        return self
 
     def close(self) -> None:
         """Free the host's rows and the staging buffer. No transfer may be under way."""

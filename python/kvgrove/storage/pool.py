@@ -35,7 +35,7 @@ from kvgrove.storage.transfers import Transfers
 T = TypeVar("T")
 
 # A GPU is there for the model. The host is shared with everything else.
-_DEFAULT_MEMORY_FRACTION = {"cuda": 0.9, "cpu": 0.25}
+DEFAULT_MEMORY_FRACTION = {"cuda": 0.9, "cpu": 0.25}
 
 _DEFAULT_SLOTS = range(64, 65_537)
 _BLOCKS_WITHOUT_KV = 1 << 20
@@ -80,7 +80,7 @@ def capacity_of(
         usable = usable_bytes(device, free_bytes(device), utilization)
         budgets[f"memory_utilization={utilization}"] = usable
     if device.type != "meta" and (config.memory_fraction or not (budgets or config.max_tokens)):
-        fraction = config.memory_fraction or _DEFAULT_MEMORY_FRACTION[device.type]
+        fraction = config.memory_fraction or DEFAULT_MEMORY_FRACTION[device.type]
         budgets[f"memory_fraction={fraction}"] = int(fraction * free_bytes(device))
     if not budgets and config.max_tokens is None:
         raise InvalidArgumentError('a cache on the "meta" device needs max_tokens or max_bytes')
