@@ -1,4 +1,4 @@
-"""Engines with ranks against stock transformers and against one rank. `test_ranks.py` runs these."""
+"""Engines with ranks, against stock transformers and one rank. They run under torchrun."""
 
 import asyncio
 import copy
@@ -85,7 +85,7 @@ def test_each_rank_holds_its_share(family):
 def test_decodings_equal_one_rank_under_memory_pressure(family, feature):
     model = tiny_model(family)
     repeats = [1, 2, 3, 9, 1, 2, 4, 8] * 4 + [1, 2]
-    prompts = [*PROMPTS, repeats, PROMPTS[0][:41] + [7, 7]]
+    prompts = [*PROMPTS, repeats, [*PROMPTS[0][:41], 7, 7]]
     decodings = [
         kg.BeamSearch(width=3, max_tokens=5),
         kg.Sampling(n=2, seed=1, max_tokens=8),

@@ -258,7 +258,7 @@ def test_only_allowed_origins_may_call_from_a_page(serve):
     "flags",
     [
         "--pipeline-parallel-size 2",
-        "--pipeline-parallel-size 2",
+        "--nnodes 2",
         "--quantization awq",
         "--hf-overrides.rope_theta 5",
         "--tokenizer-mode mistral",
