@@ -48,6 +48,12 @@ def declare_model(add: Callable[..., object]) -> None:
         help="(default: auto, which is what is fast)",
     )
     add(
+        "--quantization",
+        "-q",
+        metavar="int8",
+        help="round the weights at load, on the CPU (default: as the checkpoint has them)",
+    )
+    add(
         "--tensor-parallel-size",
         "-tp",
         type=int,
@@ -64,6 +70,14 @@ def declare_model(add: Callable[..., object]) -> None:
     )
     add("--deterministic", action="store_true", help="give the same bits whatever else runs")
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
+
+
+def _quantization(name: str | None) -> str | None:
+    if name not in (None, "int8"):
+        raise InvalidArgumentError(
+            f"--quantization must be int8, not {name!r}: a quantized checkpoint needs no flag"
+        )
+    return name
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -135,6 +149,7 @@ def load_engine(
         revision=args.revision,
         language_model_only=args.language_model_only,
         deterministic=args.deterministic,
+        quantization=_quantization(args.quantization),
         tensor_parallel_size=args.tensor_parallel_size,
         distributed_timeout_s=args.distributed_timeout_seconds,
         tokenizer=args.tokenizer,

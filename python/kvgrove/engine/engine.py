@@ -32,6 +32,7 @@ from kvgrove.models.loader import load_tokenizer
 from kvgrove.models.pretrained import load_pretrained
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.models.wrappers import without_autocast
 from kvgrove.outputs import EngineStats, Result, Score
 from kvgrove.parallel.loader import model_loader
 from kvgrove.parallel.model import ParallelModel
@@ -73,6 +74,7 @@ class Engine:
     An engine belongs to the event loop that enters it, and is entered once.
     """
 
+    @without_autocast()
     def __init__(
         self,
         model: Model,
@@ -155,6 +157,7 @@ class Engine:
         self._task: asyncio.Task[None] | None = None
 
     @classmethod
+    @without_autocast()
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str] | torch.nn.Module,
@@ -166,6 +169,7 @@ class Engine:
         model_id: str | None = None,
         language_model_only: bool = False,
         deterministic: bool = False,
+        quantization: str | None = None,
         tensor_parallel_size: int = 1,
         distributed_timeout_s: float = 120.0,
         tokenizer: Any = None,
@@ -192,6 +196,7 @@ class Engine:
         `share_weights` saves the memory of the copy. Call `update_weights` after any change then.
         `model_id` labels the weights. Stores need it for a model with hooks or patches.
         `deterministic` makes a request's logits the same, bit for bit, whatever else runs.
+        `quantization="int8"` rounds the linear layers' weights at load, on the CPU.
         `language_model_only` leaves out the vision tower of an image-text model. Otherwise
         images go through `processor`, by default the checkpoint's, with `processor_kwargs`.
 
@@ -216,6 +221,7 @@ class Engine:
                 is_stored=bool(stores) or connector is not None,
                 language_model_only=language_model_only,
                 deterministic=deterministic,
+                quantization=quantization,
                 tokenizer=tokenizer,
                 processor=processor,
                 processor_kwargs=processor_kwargs,
@@ -452,6 +458,7 @@ class Engine:
         """
         self._require_running()
         await self.adapters.load(checks.instance("name", name, str), folder)
+        self._weights.check_base_of(folder)
 
     async def unload_adapter(self, name: str) -> None:
         """Forget a name at once. The adapter's memory goes when its last request ends."""

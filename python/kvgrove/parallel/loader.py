@@ -176,7 +176,8 @@ class _Loader:
 
 
 def _paged_logits(rank: Rank, tokens: torch.Tensor) -> torch.Tensor:
-    logits = paged_logits(rank.model, tokens)
+    with rank.model.packed.keeping_reads():
+        logits = paged_logits(rank.model, tokens)
     return logits[:0] if rank.index else logits
 
 
