@@ -11,7 +11,7 @@ PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 export PATH := $(PATH):$(HOME)/.cargo/bin
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: run build test test-rust test-python test-emulator test-models test-harnesses test-gpu soak sanitize docs lint bench bench-quick bench-gpu gpu-report rust
+.PHONY: run build test test-rust test-python test-emulator test-models test-ranks test-harnesses test-gpu soak sanitize docs lint bench bench-quick bench-gpu gpu-report rust
 
 run: build
 	$(BIN)/kvgrove generate --max-tokens 64 --system "$$(cat examples/system_prompt.txt)" \
@@ -34,6 +34,10 @@ test-python: build
 test-models: build
 	$(BIN)/pytest -rsx tests/models/every_type.py tests/models/every_family.py tests/models/every_format.py \
 		tests/models/every_indexer.py tests/models/every_footprint.py tests/images/pretrained.py tests/adapters/every_kind.py
+
+# Two and four ranks, every tiny family, and ranks that hang or are killed.
+test-ranks: build
+	$(BIN)/pytest tests/parallel/every_case.py
 
 # lm-eval and guidellm against a real server, with a downloaded model.
 test-harnesses: build $(HARNESSES)/installed

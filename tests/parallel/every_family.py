@@ -8,7 +8,7 @@ from tests.parallel.support import SIZE, new_llm, tokens_of
 from tests.support import greedy
 from tests.tiny import FAMILIES, tiny_model
 
-REFUSED = {"gpt2"}
+REFUSED = {"gpt2", "llama4_text"}
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "phi3", "olmo2", "qwen3_moe", "glm4_moe", "cohere"])

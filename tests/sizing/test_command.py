@@ -43,6 +43,16 @@ def plan(tmp_path, capsys):
     return run
 
 
+@pytest.mark.parametrize("ranks", ["2", "4"])
+def test_ranks_divide_the_heads_until_each_has_one(plan, ranks):
+    found = json.loads(plan("llama", "--memory", "1MiB", "-tp", ranks, "--json")[1])
+    assert found["token_bytes"] == [{"from_length": 0, "bytes": 128}]
+    assert (found["max_length"], found["tensor_parallel_size"]) == (8192, int(ranks))
+    code, _, error = plan("llama", "--memory", "1MiB", "-tp", "3")
+    assert code
+    assert "4 attention heads" in error
+
+
 def test_full_attention_grows_evenly(plan):
     found = json.loads(plan("llama", "--memory", "1MiB", "--json")[1])
     assert found["token_bytes"] == [{"from_length": 0, "bytes": 256}]

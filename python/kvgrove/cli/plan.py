@@ -65,7 +65,7 @@ class Plan:
         facts = {
             "Model": [f"{self.model}, in {self.dtype}"],
             "Memory": [f"{format_bytes(self.memory_bytes)} for the cache, without the weights"],
-            "Ranks": [f"{ranks}, and every size here is one rank's"] if ranks > 1 else [],
+            "Ranks": [f"{ranks}, and every size of the cache is one rank's"] if ranks > 1 else [],
             "Groups": list(self._kinds()),
             "Block": [self._block()] if self.groups else [],
             "Token": list(self._rates()) if self.groups else [],

@@ -197,6 +197,10 @@ def serve(args: argparse.Namespace) -> None:
     server_args = ServerArgs(args)
     if args.kv_events is not None and not args.kv_events_expose_tokens:
         require_private(args.kv_events, args.kv_events_replay)
+    if args.tensor_parallel_size > 1:
+        from kvgrove.parallel.loader import serve_if_follower
+
+        serve_if_follower(args.tensor_parallel_size)  # Only rank 0 takes the port.
     with _bound(args) as listener:
         if args.replicas is None:
             asyncio.run(_serve_here(server_args, gate, listener))

@@ -6,7 +6,6 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from functools import partial
 from typing import Any
 
 import anyio
@@ -167,9 +166,8 @@ class EngineCore:
         try:
             end_openmp_pool()
             if self._ranks is not None:  # A rank may end while no step runs.
-                self._ranks.watch(
-                    partial(asyncio.get_running_loop().call_soon_threadsafe, self._fail)
-                )
+                loop = asyncio.get_running_loop()
+                self._ranks.watch(lambda error: loop.call_soon_threadsafe(self._fail, error))
             await self._run_steps()
         except Exception as error:
             _log.exception("the engine's loop failed")

@@ -72,9 +72,7 @@ def model_loader(size: object, timeout_s: object, cuda_graphs: list[int] | None)
         return
     if cuda_graphs:
         raise InvalidArgumentError("tensor parallelism runs without CUDA graphs: drop cuda_graphs")
-    if index := launch.torchrun_rank(count):
-        worker.serve(launch.torchrun_folder(), index, count)
-        raise SystemExit(0)  # The rest of the script is rank 0's alone.
+    serve_if_follower(count)
     own = _Loader(count, deadline_s)
     try:
         yield own.load
@@ -82,6 +80,13 @@ def model_loader(size: object, timeout_s: object, cuda_graphs: list[int] | None)
         if own.group is not None:
             own.group.release()
         raise
+
+
+def serve_if_follower(size: int) -> None:
+    """In one of torchrun's other ranks, serve rank 0 and then exit. The script is that rank's."""
+    if index := launch.torchrun_rank(size):
+        worker.serve(launch.torchrun_folder(), index, size)
+        raise SystemExit(0)
 
 
 class _Loader:
@@ -184,7 +189,8 @@ def _paged_logits(rank: Rank, tokens: torch.Tensor) -> torch.Tensor:
 def _unwrapped(source: object) -> tuple[Any, str, dict[int, torch.nn.Module]]:
     from transformers import PreTrainedModel
 
-    module, views = source, {}
+    module = source
+    views: dict[int, torch.nn.Module] = {}
     if isinstance(source, torch.nn.Module):
         module, _, views = unwrap_model(source, False)
     if not isinstance(module, PreTrainedModel):

@@ -85,7 +85,7 @@ def finish_shard(rank: Rank, skeleton: bytes, found: ModelProbe) -> None:
 
 def whole_layers(own: Iterable[Layer], whole: Iterable[Layer], size: int) -> tuple[Layer, ...]:
     """Return a rank's layers with the whole model's heads, if it holds its share or all of them."""
-    layers = []
+    layers: list[Layer] = []
     for index, (part, layer) in enumerate(zip(own, whole, strict=True)):
         is_share = type(part) is type(layer)
         if isinstance(part, Attention) and isinstance(layer, Attention):

@@ -6,6 +6,7 @@ that fails in the sampler never concerns them.
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -43,15 +44,17 @@ class ParallelStep(ForwardStep):
         pool, hooks, self.hooks = cast(ParallelPool, self._pool), self.hooks, None
         # A connector hears only from rank 0, which cannot hold the others back in mid-pass.
         layers = sorted(pool.locations.keys() - pool.kv_sources.keys())
-        for layer in layers if hooks else ():
-            hooks.before_layer(layer)  # type: ignore[union-attr]
+        if hooks is not None:
+            for layer in layers:
+                hooks.before_layer(layer)
         inputs = self.metadata, self._more_logits, self._states
-        logits, self._flags = pool.group.run(
-            _follow, *inputs, own=lambda: _forward(pool.group.rank, self)
-        )[0]
+        own = partial(_forward, pool.group.rank, self)
+        results: list[Any] = pool.group.run(_follow, *inputs, own=own)
+        logits, self._flags = results[0]
         self._has_run = True
-        for layer in layers if hooks else ():
-            hooks.after_layer(layer)  # type: ignore[union-attr]
+        if hooks is not None:
+            for layer in layers:
+                hooks.after_layer(layer)
         return cast(torch.Tensor, logits)
 
     def check_writes(self) -> torch.Tensor | None:

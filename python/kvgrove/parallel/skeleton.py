@@ -122,11 +122,11 @@ def _resolve_ties(module: torch.nn.Module, readers: dict[str, Callable[[], torch
     tied: dict[torch.Tensor, list[str]] = {}
     for name, weight in module.named_parameters(remove_duplicate=False):
         tied.setdefault(weight, []).append(name)
-    for weight, names in tied.items():
+    for like, names in tied.items():
         first, *others = [name for name in names if name in readers] or [""]
         for name in names if first else ():
             if name in others and not readers[name]().equal(readers[first]()):
-                _set(module, name, torch.nn.Parameter(torch.empty_like(weight)))
+                _set(module, name, torch.nn.Parameter(torch.empty_like(like)))
             readers.setdefault(name, readers[first])
 
 
@@ -155,7 +155,7 @@ def add_placeholders(module: torch.nn.Module, device: torch.device) -> None:
 @contextmanager
 def reading_layers(module: torch.nn.Module, readers: Readers) -> Iterator[None]:
     """Let a module with placeholders run: each layer has its real weights only while it runs."""
-    names = {weight: name for name, weight in module.named_parameters()}
+    names: dict[torch.Tensor, str] = {weight: name for name, weight in module.named_parameters()}
     placeholders = {weight: weight.data for weight in names}
 
     def fill(weights: list[torch.Tensor], *_: object) -> None:
