@@ -10,6 +10,7 @@ import pytest
 USES = {
     "cuda": ("cuda", "import kvgrove.kernels.cuda.backend"),
     "images": ("PIL", "kvgrove.Chat([{'content': [{'type': 'image', 'url': ''}], 'role': ''}])"),
+    "nixl": ("nixl", "kvgrove.NixlConnector('decode')"),
     "parquet": ("pyarrow", "command('replay', sys.argv[1])"),
     "plot": ("matplotlib", "command('replay', 'no-such-log', '--plot', 'hits.png')"),
     "ray": ("ray", "command('serve', 'no-such-model', '--port', '0', '--replicas', '1')"),

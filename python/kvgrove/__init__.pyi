@@ -29,6 +29,7 @@ from .connector.base import GroupData as GroupData
 from .connector.base import KVConnector as KVConnector
 from .connector.base import RequestData as RequestData
 from .connector.base import SchedulerOutput as SchedulerOutput
+from .connector.nixl.connector import NixlConnector as NixlConnector
 from .connector.ranks import RankPools as RankPools
 from .engine.engine import Engine as Engine
 from .engine.llm import LLM as LLM

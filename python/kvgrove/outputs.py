@@ -100,6 +100,12 @@ class Result:
     adapter_id: str | None = field(default=None, compare=False)
     """The digest of its adapter, as in `engine.adapters.keys`. A name may be loaded again."""
 
+    kv_transfer_params: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """From a prefill engine, what a decode engine needs to fetch the prompt's blocks."""
+
+    kv_transfer_error: str | None = field(default=None, compare=False)
+    """From a decode engine, why it has computed what it was to fetch."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Score:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +64,15 @@ class Continuation:
 
     greedy_tokens: list[int] = field(default_factory=list)
     """The likeliest token at each position."""
+
+
+class RemoteBlocks(NamedTuple):
+    """Where a prefill engine holds the blocks of a prompt's first tokens."""
+
+    host: str
+    port: int
+    lease_id: str
+    num_tokens: int
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -149,6 +158,16 @@ class Request:
 
     hit_limit: int | None = field(default=None, init=False)
     """Where its next hit must end, because the last ended inside a block that found no room."""
+
+    hold_position: int = field(default=0, init=False)
+    """Where a step has yet to end, so that its blocks can be held for a decode engine, or 0."""
+
+    remote_blocks: RemoteBlocks | None = field(default=None, init=False, repr=False)
+    """What it has yet to fetch from a prefill engine."""
+
+    kv_transfer_params: dict[str, Any] | None = field(default=None, init=False, repr=False)
+    kv_transfer_error: str | None = field(default=None, init=False)
+    """As in its `Result`."""
 
     level: int = field(default=0, init=False)
     """Its urgency, raised by waiting."""
@@ -260,6 +279,14 @@ class SequenceState:
         if continuations and self.output and not self.has_continuation:
             return len(continuations[self.output.index].tokens) > 1
         return bool(self.forks)
+
+    @property
+    def tokens_to_hold(self) -> int | None:
+        """Its pending tokens before its request's `hold_position`, if that has one."""
+        request = self.request
+        if not request.hold_position:
+            return None
+        return max(0, self.num_pending - (request.prompt_len - request.hold_position))
 
     def set_external(self, num_tokens: int) -> None:
         """Count on the connector for so many tokens in the next step."""

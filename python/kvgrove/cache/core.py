@@ -239,6 +239,10 @@ class KVCacheCore:
             self.model_id = self.model_id.after_reset(model_id, self.tiers.outlive_reset)
             self.native.reset(_identity(self.model_id, self.tiers.pool))
 
+    def layout_identity(self) -> bytes:
+        """Return all that its K and V depend on, apart from the weights."""
+        return _identity(ModelId(None), self.tiers.pool)
+
     def require_digests(self) -> None:
         """Make the blocks' digests depend on the weights, which may read all the weights now."""
         with self._identity_lock:

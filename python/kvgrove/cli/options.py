@@ -12,6 +12,7 @@ from kvgrove.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
+    from kvgrove.connector.nixl.connector import NixlConnector
     from kvgrove.engine.engine import Engine
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -97,6 +98,7 @@ def load_engine(
     cache: CacheConfig,
     scheduler: SchedulerConfig,
     adapters: AdapterConfig,
+    connector: NixlConnector | None = None,
 ) -> Engine:
     # These load torch, which `--help` must not wait for.
     from transformers.utils import logging
@@ -128,6 +130,7 @@ def load_engine(
         cache=cache,
         scheduler=scheduler,
         stores=stores,
+        connector=connector,
         adapters=adapters,
         speculative=NGramDraft(**draft_options) if args.draft == "ngram" else draft_model,
         cuda_graphs=() if args.enforce_eager else None,

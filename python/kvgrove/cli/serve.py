@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from kvgrove import checks
 from kvgrove._native import __version__
-from kvgrove.cli import options, vllm_flags
+from kvgrove.cli import kv_transfer, options, vllm_flags
 from kvgrove.cli.terminal import format_bytes
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig, TenantConfig
 from kvgrove.errors import EngineClosedError, InvalidArgumentError
@@ -176,6 +176,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="allow a socket that gives prompts' tokens to anybody who connects",
     )
+    kv_transfer.declare(parser)
     vllm_flags.declare(parser)
 
 
@@ -278,7 +279,8 @@ class ServerArgs:
         args, scheduler = self.args, self._scheduler
         if scheduler.seed is not None:  # Or all replicas would make the same draws.
             scheduler = replace(scheduler, seed=scheduler.seed ^ (rank << 32))
-        engine = options.load_engine(args, self._cache, scheduler, self._adapters)
+        connector = kv_transfer.connector(args, rank)
+        engine = options.load_engine(args, self._cache, scheduler, self._adapters, connector)
         if self._sampling:
             engine.default_sampling = replace(engine.default_sampling, **self._sampling)
         async with AsyncExitStack() as stack:
@@ -297,6 +299,8 @@ class ServerArgs:
             for name, folder in self._folders.items():
                 await engine.load_adapter(name, folder)
             _log(_describe(engine))
+            if connector is not None and connector.role == "prefill":
+                _log(f"Decoders fetch its blocks from {connector.address}")
             if not args.disable_log_stats:
                 stack.callback(asyncio.create_task(_log_stats(engine, args.log_stats_s)).cancel)
             yield engine

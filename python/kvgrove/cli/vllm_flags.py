@@ -50,7 +50,7 @@ _REFUSED = {
         "the command loads no plugins",
         None,
     ),
-    "--kv-transfer-config": ("engines share blocks through --store", None),
+    "--kv-transfer-config": ("use --kv-role, or share blocks through --store", None),
     "--kv-events-config": ("use --kv-events", None),
     "--limit-mm-per-prompt": ("the limits are fixed; --language-model-only turns images off", None),
     "--allowed-local-media-path": ("the server reads no path: send images as data URLs", None),

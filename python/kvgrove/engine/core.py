@@ -4,14 +4,19 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import Any
 
 import anyio
 
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.config import AdapterConfig, SchedulerConfig
 from kvgrove.connector.base import KVConnector
+from kvgrove.connector.nixl.base import KVTransfer, asks_for_transfer
+from kvgrove.connector.nixl.connector import NixlConnector
+from kvgrove.connector.nixl.decode import Decoder
+from kvgrove.connector.nixl.prefill import Prefiller
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.connector.worker import ConnectorGuard, ConnectorWorker
 from kvgrove.engine.output_processor import OutputCollector, OutputProcessor
@@ -64,7 +69,7 @@ class EngineCore:
         *,
         executor: Executor,
         weights: WeightsManager,
-        connector: KVConnector | None,
+        connector: KVConnector | NixlConnector | None,
         adapters: AdapterConfig,
         proposer: Proposer | None,
         user_resources: ResourceManager,
@@ -78,6 +83,13 @@ class EngineCore:
 
         self._was_idle = True
         self.executor = executor
+        self.connector = connector
+        self._transfer: KVTransfer | None = None
+        self._transfer_executor = Executor(cache.device)
+        if isinstance(connector, NixlConnector):  # It has no part in a forward pass.
+            kind = Prefiller if connector.role == "prefill" else Decoder
+            self._transfer = kind(connector, cache, self._transfer_executor.submit)
+            connector = None
         self._guard = connector_worker = connector_scheduler = None
         if connector is not None:
             self._guard = ConnectorGuard(connector)
@@ -119,7 +131,7 @@ class EngineCore:
             self._resources.register_resource_manager("state_slots", slots)
         self._resources.register_resource_manager("peft_cache", self.adapters)
         self.kv = KVManager(cache)
-        self._loader = KVLoader(cache.core, connector_scheduler)
+        self._loader = KVLoader(cache.core, connector_scheduler, self._transfer)
         self._builder = BatchBuilder(
             cache.core,
             self.kv,
@@ -128,6 +140,7 @@ class EngineCore:
             draft_limits,
             self.adapters,
             connector_scheduler,
+            self._transfer,
         )
         self.scheduler = Scheduler(
             config,
@@ -166,7 +179,10 @@ class EngineCore:
             self.is_closing = True
             await self._shut_down(cause)
 
-    async def capture_graphs(self) -> None:
+    async def warm_up(self) -> None:
+        """Open the connection to other engines, and capture the CUDA graphs."""
+        if self._transfer is not None:
+            await self._transfer.open()
         for graphs in self._all_graphs:
             if warning := await self.executor.submit(graphs.capture_all):
                 _log.warning(warning)
@@ -193,6 +209,14 @@ class EngineCore:
     def close(self) -> None:
         self.is_closing = True
         self.scheduler.wakeup.notify()
+
+    def attach_transfer(self, request: Request, params: Mapping[str, Any] | None) -> None:
+        """Give a new request its `kv_transfer_params`, or raise if this engine cannot meet them."""
+        transfer = self._transfer
+        if asks_for_transfer(params, transfer.connector.role if transfer else None):
+            assert transfer is not None
+            assert params is not None
+            transfer.add(request, params)
 
     async def add(
         self, request: Request, adapter: str | None, wait: bool, is_streamed: bool
@@ -313,6 +337,8 @@ class EngineCore:
         self.scheduler.preempt_all(keep_kv=True)
         self._deliver()
         await self._loader.drain()
+        if self._transfer is not None:
+            await self._transfer.release_memory()
         await self._cache.core.tiers.release_memory()
 
     async def _shut_down(self, cause: Exception | None) -> None:
@@ -334,6 +360,9 @@ class EngineCore:
             await self._loader.drain()
         finally:
             try:
+                if self._transfer is not None:
+                    await self._transfer.close()
+                await self._transfer_executor.close()
                 await self.executor.close()
                 for graphs in self._all_graphs:
                     graphs.forget()

@@ -19,6 +19,7 @@ from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
 from kvgrove.connector.base import KVConnector
+from kvgrove.connector.nixl.connector import NixlConnector
 from kvgrove.engine.core import EngineCore
 from kvgrove.engine.input_processor import InputProcessor, Prompt, conversation_id
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
@@ -80,7 +81,7 @@ class Engine:
         cache: CacheConfig | None = None,
         scheduler: SchedulerConfig | None = None,
         stores: Iterable[Store] = (),
-        connector: KVConnector | None = None,
+        connector: KVConnector | NixlConnector | None = None,
         adapters: AdapterConfig | None = None,
         speculative: NGramDraft | ModelDraft | None = None,
         resources: Resources = (),
@@ -171,7 +172,7 @@ class Engine:
         cache: CacheConfig | None = None,
         scheduler: SchedulerConfig | None = None,
         stores: Iterable[Store] = (),
-        connector: KVConnector | None = None,
+        connector: KVConnector | NixlConnector | None = None,
         adapters: AdapterConfig | None = None,
         speculative: NGramDraft | ModelDraft | None = None,
         resources: Resources = (),
@@ -233,7 +234,7 @@ class Engine:
         # the engine can be entered in one task and left in another.
         self._task = running_loop().create_task(self._core.run(), name="kvgrove engine")
         try:
-            await self._core.capture_graphs()
+            await self._core.warm_up()
         except BaseException:
             await self.__aexit__()
             raise
@@ -258,6 +259,10 @@ class Engine:
     @property
     def adapters(self) -> PeftCacheManager:
         return self._core.adapters
+
+    @property
+    def connector(self) -> KVConnector | NixlConnector | None:
+        return self._core.connector
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -299,6 +304,7 @@ class Engine:
         conversation: str | None = None,
         wait: bool = True,
         partial_reuse: bool = True,
+        kv_transfer_params: Mapping[str, Any] | None = None,
     ) -> Result:
         """Answer text, token ids, messages or a `Chat`. Cancelling the call frees what it holds.
 
@@ -311,10 +317,12 @@ class Engine:
         with `wait=False` raises `QueueFullError`.
 
         `conversation` names the conversation of which this is a turn, for `end_conversation`.
+        `kv_transfer_params` pass the prompt's blocks between engines with a `NixlConnector`.
         """
         request = await self._input_processor.process(
             prompt, decoding, salt, retention, urgency, tenant, partial_reuse, conversation
         )
+        self._core.attach_transfer(request, kv_transfer_params)
         async with self._submitted(request, adapter, wait, is_streamed=False) as collector:
             return await collector.result()
 
@@ -332,11 +340,13 @@ class Engine:
         conversation: str | None = None,
         wait: bool = True,
         partial_reuse: bool = True,
+        kv_transfer_params: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[Stream]:
         """Like `generate`, but give the answer as deltas. Leaving the block ends the request."""
         request = await self._input_processor.process(
             prompt, decoding, salt, retention, urgency, tenant, partial_reuse, conversation
         )
+        self._core.attach_transfer(request, kv_transfer_params)
         async with self._submitted(request, adapter, wait, is_streamed=True) as collector:
             yield Stream(collector)
 

@@ -186,6 +186,8 @@ class OutputProcessor:
             model_id=model_id,
             earlier_model_ids=collector.earlier_model_ids,
             adapter_id=request.adapter,
+            kv_transfer_params=request.kv_transfer_params,
+            kv_transfer_error=request.kv_transfer_error,
             prompt_tokens=request.prompt_len,
             cached_tokens=request.cached_tokens,
             queued_s=request.queued_s or 0.0,

@@ -6,6 +6,7 @@ from operator import attrgetter
 from kvgrove.batch import ForwardBatch, NewRequest, ScheduledSequence
 from kvgrove.cache.core import KVCacheCore, Reservation
 from kvgrove.cache.inputs import Draft
+from kvgrove.connector.nixl.base import KVTransfer
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.errors import CacheFullError
 from kvgrove.lora.manager import PeftCacheManager
@@ -33,7 +34,7 @@ class BatchLayout:
         self.endings: list[SequenceState] = []
         """The sequences that reach their last known token."""
 
-        scheduled = []
+        scheduled, reaches_hold = [], False
         for seq, count, draft in zip(
             sequences, counts, drafts or [None] * len(counts), strict=True
         ):
@@ -42,6 +43,8 @@ class BatchLayout:
             self.token_counts[request] = self.token_counts.get(request, 0) + tokens
             if samples := count == seq.num_pending:
                 self.endings.append(seq)
+            else:
+                reaches_hold |= count == seq.tokens_to_hold
             sample_id = request.request_id, output.index if output else 0
             scheduled.append(
                 ScheduledSequence(sample_id, seq.num_rows, count, samples, seq.is_scored, draft)
@@ -54,6 +57,7 @@ class BatchLayout:
             drafts
             or len(self.sampled) < len(self.endings)
             or any(seq.will_fork for seq in self.sampled)
+            or reaches_hold
         )
         """Whether the rows of the next step depend on this one's output: beams, drafts or forks."""
 
@@ -101,6 +105,7 @@ class BatchBuilder:
         draft_limits: DraftLimits | None,
         adapters: PeftCacheManager,
         connector: ConnectorScheduler | None,
+        transfer: KVTransfer | None,
     ) -> None:
         self._core = core
         self._kv = kv
@@ -109,6 +114,7 @@ class BatchBuilder:
         self._draft_limits = draft_limits
         self._adapters = adapters
         self._connector = connector
+        self._transfer = transfer
         self._steady: BatchLayout | None = None
         self._unsent: set[Request] = set()
         self._finished_ids: list[int] = []
@@ -142,6 +148,8 @@ class BatchBuilder:
         if any(seq.num_pending > 1 or seq.num_external for seq in sequences):
             chunks = self._prefill_chunks(sequences)
             extend_over_images(chunks)
+            for seq in chunks if self._transfer else ():
+                chunks[seq] = min(chunks[seq], seq.tokens_to_hold or chunks[seq])
             sequences = [seq for seq in sequences if chunks.get(seq, 1)]
             counts = self._kv.fit(sequences, [chunks.get(seq, 1) for seq in sequences])
             sequences, counts = cut_before_images(sequences, counts)
@@ -155,11 +163,15 @@ class BatchBuilder:
 
     def build(self, layout: BatchLayout, follows_previous: bool) -> ScheduledBatch:
         """Reserve the step's blocks and describe it, or raise `CacheFullError`."""
+        if self._transfer is not None:
+            self._transfer.before_step(layout.sequences)
         if layout.is_steady:
             reservation = self._core.reserve(layout.cache_sequences)
         else:
             layout, reservation = self._reserve(layout)
         metadata = reservation.metadata
+        if self._transfer is not None:
+            self._transfer.note_step(layout.sequences, metadata)
         if metadata.adapters:
             self._adapters.activate(layout.token_counts)
         connector_metadata = None

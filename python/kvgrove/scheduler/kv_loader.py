@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from kvgrove.cache.core import KVCacheCore
 from kvgrove.cache.inputs import context
 from kvgrove.cache.sequence import Sequence
+from kvgrove.connector.nixl.base import KVTransfer
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.errors import CacheFullError
 from kvgrove.request import Request, SequenceState
@@ -20,9 +21,12 @@ _Tasks: TypeAlias = "dict[Request, asyncio.Task[None]]"
 class KVLoader:
     """Runs a task for each request whose blocks are still on their way from another tier."""
 
-    def __init__(self, core: KVCacheCore, connector: ConnectorScheduler | None) -> None:
+    def __init__(
+        self, core: KVCacheCore, connector: ConnectorScheduler | None, transfer: KVTransfer | None
+    ) -> None:
         self._core = core
         self._connector = connector
+        self.transfer = transfer
         self._cancelled: set[asyncio.Task[None]] = set()
         self.tasks: _Tasks = {}
 
@@ -44,6 +48,8 @@ class KVLoader:
         seq = request.sequences[0]
         if self._core.start_loading(seq.sequence) or self._core.tiers.clients:
             self._spawn(self.tasks, request, self._from_all(seq), on_done)
+        elif self.transfer and request.remote_blocks:
+            self._spawn(self.tasks, request, self.transfer.load(seq), on_done)
         elif self._connector and (tokens := self._connector.match(seq)):
             self._spawn(self.tasks, request, self._connector.load(seq, tokens), on_done)
         return request in self.tasks
@@ -128,7 +134,9 @@ class KVLoader:
         with suppress(CacheFullError):  # Its first step brings them in, once there is room.
             await seq.sequence.ready()
         seq.recount()
-        if self._connector and (tokens := self._connector.match(seq)):
+        if self.transfer and seq.request.remote_blocks:
+            await self.transfer.load(seq)
+        elif self._connector and (tokens := self._connector.match(seq)):
             await self._connector.load(seq, tokens)
 
     async def _into_cache(self, request: Request) -> None:

@@ -62,6 +62,7 @@ class Scheduler:
         self._resources = resources
         self._user_resources = user_resources
         self._connector = connector
+        self._transfer = loader.transfer
         self._clock = clock
         self._budget = ResourceBudget(resources.resource_managers)
         self._policy = POLICIES[config.policy](config, kv, loader, self._budget)
@@ -85,7 +86,9 @@ class Scheduler:
         self.wakeup = Signal()
         """Notified when there may be something new to schedule."""
 
-        self.conversations = ConversationPolicy(config, kv, connector is not None, clock)
+        self.conversations = ConversationPolicy(
+            config, kv, bool(connector or self._transfer), clock
+        )
         self._prefetcher = Prefetcher(kv, loader, self._policy, self._budget, self.wakeup.notify)
         self.num_recomputed_tokens = 0
         self.num_preemptions = 0
@@ -385,6 +388,8 @@ class Scheduler:
         """Let later requests pass one that would not fit even alone. At its deadline it ends."""
         if self._blocked.add(request, self.running):
             return
+        if self._transfer is not None and self._transfer.free_blocks():
+            return
         if request.continuations or not request.num_output_tokens:
             self._fail(request, CacheFullError(self._blocked.describe_timeout(self.running)))
             return
@@ -527,6 +532,8 @@ class Scheduler:
         """Take back what a request held while it ran. A swapped one keeps its sequences."""
         if self._connector is not None:
             self._connector.release(request, is_loading=request in self._loader.tasks)
+        if self._transfer is not None:
+            self._transfer.release(request)
         self._loader.cancel(request)
         if request.status is not RequestStatus.SWAPPED:
             self._builder.note_stop(request)
@@ -548,6 +555,8 @@ class Scheduler:
     def _report_end(self, request: Request) -> None:
         if self._connector is not None:
             self._connector.release(request, is_loading=False)
+        if self._transfer is not None:
+            self._transfer.release(request)
         self.forget(request)
         self.events.append((request, None))
 

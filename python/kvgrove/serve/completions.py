@@ -22,6 +22,7 @@ from kvgrove.serve.protocol import (
     Stop,
     Stops,
     StructuredOutputs,
+    transfer_fields,
 )
 from kvgrove.serve.service import APIError, Prefill, Prompt
 
@@ -215,7 +216,7 @@ class ChoicesFormatter:
         return _event(self._head | {"choices": [], "usage": usage}) + _DONE
 
     def whole(self, results: list[Result]) -> bytes:
-        return to_json(self._head | self.body(results))
+        return to_json(self._head | self.body(results) | transfer_fields(results[0]))
 
     def truncated(self, results: list[Result]) -> Json:
         request = self._request.model_copy(update={"stream": False})

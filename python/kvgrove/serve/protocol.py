@@ -164,6 +164,7 @@ class ProtocolRequest(Fields):
     prompt_cache_key: ConversationName = ""
     priority: int = Field(0, gt=-(2**63), lt=2**63)
     retention: _Retention | None = None
+    kv_transfer_params: Json | None = Field(None, repr=False)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -215,6 +216,9 @@ class ProtocolRequest(Fields):
                 raise APIError(400, "retention does not go with a cache's ttl", "retention")
             ranges = [TokenRange(**dict(span)) for span in given.ranges]
             retention = Retention(ranges, given.decode_priority, given.decode_duration_s)
+        if self.stream and (self.kv_transfer_params or {}).get("do_remote_decode"):
+            text = "do_remote_decode does not go with a stream, which has no kv_transfer_params"
+            raise APIError(400, text, "stream")
         response_id, options = new_id(self.id_prefix), self.sampling_options()
         is_prefill_only = options.get("max_tokens") == 0
         return GenerationRequest(
@@ -232,6 +236,7 @@ class ProtocolRequest(Fields):
             priority=self.priority,
             retention=retention,
             breakpoints=breakpoints,
+            kv_transfer_params=self.kv_transfer_params,
             comparison_id=self.comparison_id(),
         )
 
@@ -314,6 +319,11 @@ class StructuredOutputs(Fields):
 def effort_variables(effort: str | None) -> Json:
     """Return the chat template's variables for OpenAI's effort. Most know only the switch."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def transfer_fields(result: Result) -> Json:
+    """Return what a prefill engine adds to an answer, for a proxy to pass to a decode engine."""
+    return {"kv_transfer_params": result.kv_transfer_params} if result.kv_transfer_params else {}
 
 
 def new_id(prefix: str) -> str:
@@ -436,7 +446,7 @@ class BlockFormatter(ABC):
         return self.encode(self._close() + self.last_events(results[0]))
 
     def whole(self, results: list[Result]) -> bytes:
-        return to_json(self.body(results[0]))
+        return to_json(self.body(results[0]) | transfer_fields(results[0]))
 
     def truncated(self, results: list[Result]) -> Json:
         return self.body(results[0])

@@ -176,6 +176,9 @@ class GenerationRequest:
     breakpoints: list[Breakpoint] = field(default_factory=list, repr=False)
     """From `cache_salt` to here, all is as the client sent it, before the tenant's limits."""
 
+    kv_transfer_params: dict[str, Any] | None = field(default=None, repr=False)
+    """They apply to the first prompt."""
+
     comparison_id: str | None = None
     """An earlier response, against which a miss is to be explained."""
 
@@ -300,6 +303,23 @@ class Service:
         else:
             await send(await _formatted(partial(formatter.whole, results), tokens))
 
+    async def prefill(self, request: GenerationRequest) -> dict[str, Any] | None:
+        """Compute a request's first prompt, and return the `kv_transfer_params` for a decoder."""
+        adapter = await self._adapter(request.model)
+        request = replace(
+            request,
+            prompts=request.prompts[:1],
+            decoding=Sampling(max_tokens=1, temperature=0, grammar=request.decoding.grammar),
+            kv_transfer_params={"do_remote_decode": True},
+        )
+        async with AsyncExitStack() as stack:
+            [(stream, timer, _)] = await self._submit(request, adapter, stack)
+            with timer:
+                async for delta in stream:
+                    timer.on_delta(delta)
+                timer.finish(result := await stream.result())
+        return result.kv_transfer_params
+
     async def query(self, model: str | None, query: Query[T]) -> T:
         if model is not None:
             await self._adapter(model)
@@ -366,6 +386,7 @@ class Service:
             tenant=tenant.name,
             conversation=request.conversation,
             partial_reuse=False,  # A hit inside a block would confirm a guess of one token.
+            kv_transfer_params=None if is_admitted else request.kv_transfer_params,
         )
         if not is_admitted:
             try:

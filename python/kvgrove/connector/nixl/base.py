@@ -16,7 +16,7 @@ from kvgrove.cache.metadata import AttentionMetadata
 from kvgrove.connector.nixl.agent import close_agent, open_agent
 from kvgrove.connector.nixl.channel import Identity
 from kvgrove.connector.nixl.connector import NixlConnector
-from kvgrove.errors import DeviceError, InvalidArgumentError
+from kvgrove.errors import ArgumentTypeError, DeviceError, InvalidArgumentError
 from kvgrove.request import Request, SequenceState
 from kvgrove.utils import RunInThread, join, running_loop
 
@@ -31,8 +31,10 @@ _FLAGS = {"prefill": "do_remote_decode", "decode": "do_remote_prefill"}
 
 def asks_for_transfer(params: object, role: str | None) -> bool:
     """Return whether `kv_transfer_params` ask for anything. Raise if the role cannot give it."""
+    if params is None:
+        return False
     if not isinstance(params, Mapping):
-        return bool(params is not None and checks.instance("kv_transfer_params", params, dict))
+        raise ArgumentTypeError(f"kv_transfer_params must be a dict, not {type(params).__name__}")
     is_asked = False
     for needed, flag in _FLAGS.items():
         value = params.get(flag)

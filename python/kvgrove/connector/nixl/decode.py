@@ -65,7 +65,7 @@ class Decoder(KVTransfer):
             self._spawn(self._decline(request, remote))
             return
         try:
-            await self._fetch(request, remote, start, reservation.metadata)
+            await self._fetch(seq, remote, reservation.metadata)
         except BaseException as error:
             reservation.abort()
             if not isinstance(error, TransferError | OSError):
@@ -77,19 +77,19 @@ class Decoder(KVTransfer):
             self._counts["hit_tokens"] += tokens * (request.num_starts == 1)
 
     async def _fetch(
-        self, request: Request, remote: RemoteBlocks, start: int, step: AttentionMetadata
+        self, seq: SequenceState, remote: RemoteBlocks, step: AttentionMetadata
     ) -> None:
         """Fill a step's blocks. However this ends, nobody can write to them afterwards."""
-        first = start // self._tokens_per_block
-        end = remote.num_tokens // self._tokens_per_block
-        tables = [table[0, first:end].tolist() for table in step.block_tables]
+        first = seq.sequence.num_computed // self._tokens_per_block
+        groups = range(len(self._cache.pool.groups))
+        tables = [seq.sequence.handle.block_ids(group, first) for group in groups]
         if step.state_slots is not None:
             old_slot, new_slot = step.state_slots[0].tolist()
             if old_slot == new_slot:  # A failed transfer would spoil the state of the hit.
                 raise TransferError("there is no slot for a further recurrent state")
             tables.append([new_slot])
         async with asyncio.timeout(min(HANDSHAKE_TIMEOUT_S, self.connector.timeout_s)):
-            channel = await self._claim(request, remote)
+            channel = await self._claim(seq.request, remote)
         with closing(channel):
             if (transfers := self._cache.pool.transfers).pending:
                 await transfers.arrival(step.awaited_transfer)
@@ -98,7 +98,9 @@ class Decoder(KVTransfer):
             except Exception as error:
                 raise TransferError(f"NIXL cannot use the pool: {error}") from error
             # A cancellation waits for this, or else it would break off others' transfers too.
-            await join(asyncio.create_task(self._await_write(channel, Destination(ranks, first, tables))))
+            await join(
+                asyncio.create_task(self._await_write(channel, Destination(ranks, first, tables)))
+            )
         self._count_blocks("read", tables)
 
     async def _claim(self, request: Request, remote: RemoteBlocks) -> Channel:

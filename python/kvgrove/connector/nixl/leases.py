@@ -1,4 +1,4 @@
-"""The blocks that a prefill engine holds for decoders, within a deadline and a share of the pool."""
+"""The blocks that a prefill engine holds for decoders, within a deadline and a limit."""
 
 import asyncio
 import secrets
