@@ -1,6 +1,7 @@
 """A prefill and a decode engine on loopback, and a relay that can hold up their side channel."""
 
 import asyncio
+import socket
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 
@@ -70,12 +71,13 @@ class Relay:
     """Stands between a decoder and a prefiller. It holds back the decoder's second message, which
     asks for the write, until `forward` is set. A decoder that hangs up goes unnoticed till then."""
 
-    def __init__(self):
+    def __init__(self, listener=None):
+        self._listener = listener.dup() if listener else socket.create_server(("127.0.0.1", 0))
         self.has_request, self.forward = asyncio.Event(), asyncio.Event()
         self.connections = []
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
+        self._server = await asyncio.start_server(self._accept, sock=self._listener)
         self.port = self._server.sockets[0].getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
         return self

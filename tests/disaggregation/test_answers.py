@@ -68,6 +68,10 @@ async def test_blocks_behind_a_window_are_not_sent():
     async with pair("gemma3_text") as (prefiller, decoder):
         await decode(decoder, PROMPT, await prefill(prefiller, PROMPT))
         assert traffic(decoder).read_blocks == 6 + 2  # A window of 24 lies in two blocks.
+        for length in range(BLOCK + 1, len(PROMPT), BLOCK):  # No hit may rest on any of the others.
+            result = await decoder.generate(PROMPT[:length], greedy(4))
+            expected = stock_greedy(model_of("gemma3_text"), PROMPT[:length], 4)
+            assert result.outputs[0].token_ids == expected
 
 
 @pytest.mark.parametrize(

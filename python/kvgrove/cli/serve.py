@@ -236,6 +236,7 @@ class ServerArgs:
         checks.integer("--drain-s", args.drain_s)
         checks.positive("--log-stats-s", args.log_stats_s)
         self.args = args
+        kv_transfer.connector(args)  # A bad flag shows before any replica starts.
         self.names: list[str] = list(filter(None, args.served_model_name or ())) or [args.model]
         self._cache = CacheConfig(
             **options.given(

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -27,6 +28,8 @@ from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats
+from kvgrove.parallel.model import ParallelModel
+from kvgrove.parallel.runner import ParallelRunner
 from kvgrove.request import Request
 from kvgrove.resources.base import ResourceManager
 from kvgrove.resources.managers import StateResourceManager
@@ -90,10 +93,15 @@ class EngineCore:
             kind = Prefiller if connector.role == "prefill" else Decoder
             self._transfer = kind(connector, cache, self._transfer_executor.submit)
             connector = None
+        self._failure: Exception | None = None
+        self._ranks = model.group if isinstance(model, ParallelModel) else None
+        if self._ranks is not None:  # An engine that is never entered is never closed either.
+            self._ranks.release_with(self)
+        runner_type: Any = ParallelRunner if self._ranks else ModelRunner
         self._guard = connector_worker = connector_scheduler = None
         if connector is not None:
             self._guard = ConnectorGuard(connector)
-            connector_worker = ConnectorWorker(self._guard, cache.pool)
+            connector_worker = ConnectorWorker(self._guard, cache.pool, runner_type.step_type)
             connector_worker.register()
             connector_scheduler = ConnectorScheduler(
                 self._guard, cache, connector_worker, self.executor.submit
@@ -117,7 +125,7 @@ class EngineCore:
         sampler = Sampler(
             tokenizer, cache.device, config.max_step_tokens, keeps_answers=proposer is not None
         )
-        self.runner = ModelRunner(
+        self.runner: ModelRunner = runner_type(
             model, cache.pool, sampler, graphs, self.speculator, connector_worker
         )
         self.adapters = PeftCacheManager(
@@ -168,16 +176,19 @@ class EngineCore:
 
     async def run(self) -> None:
         """Run steps until `close` is called. Then fail what remains, and flush the cache."""
-        cause = None
         try:
             end_openmp_pool()
+            if self._ranks is not None:  # A rank may end while no step runs.
+                self._ranks.watch(
+                    partial(asyncio.get_running_loop().call_soon_threadsafe, self._fail)
+                )
             await self._run_steps()
         except Exception as error:
             _log.exception("the engine's loop failed")
-            cause = error
+            self._failure = self._failure or error
         finally:
             self.is_closing = True
-            await self._shut_down(cause)
+            await self._shut_down(self._failure)
 
     async def warm_up(self) -> None:
         """Open the connection to other engines, and capture the CUDA graphs."""
@@ -217,6 +228,19 @@ class EngineCore:
             assert transfer is not None
             assert params is not None
             transfer.add(request, params)
+
+    def closed_error(self, subject: str = "the engine") -> EngineClosedError:
+        if self._failure is None:
+            return EngineClosedError(f"{subject} is closed")
+        error = EngineClosedError(f"{subject} is closed, since it failed with {self._failure!r}")
+        error.__cause__ = self._failure
+        return error
+
+    def _fail(self, error: Exception) -> None:
+        if not self.is_closing:
+            _log.error("the engine has failed: %s", error)
+            self._failure = error
+            self.close()
 
     async def add(
         self, request: Request, adapter: str | None, wait: bool, is_streamed: bool
@@ -383,7 +407,7 @@ class EngineCore:
 
     def _require_open(self) -> None:
         if self.is_closing:
-            raise EngineClosedError("the engine is closed")
+            raise self.closed_error()
 
 
 def _default_scored_tokens(model: Model, device_type: str) -> int:
