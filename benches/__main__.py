@@ -21,6 +21,7 @@ from benches import (
     grammars,
     images,
     long_attention,
+    nixl,
     overlap,
     perplexity,
     rollouts,
@@ -46,6 +47,7 @@ PARTS = {
     "images": lambda _: images.rows(images.parser().parse_args([])),
     "rollouts": lambda _: rollouts.rows(rollouts.parser().parse_args([])),
     "server": lambda _: server.rows(server.parser().parse_args([])),
+    "nixl": lambda _: nixl.rows(nixl.parser().parse_args([])),
     "agents": lambda _: agents.rows(agents.parser().parse_args([])),
     "agents-served": lambda _: agents_served.rows(agents_served.parser().parse_args([])),
 }
