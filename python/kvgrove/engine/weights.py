@@ -100,7 +100,7 @@ class WeightsManager:
     def check_base_of(self, adapter: object) -> None:
         """Warn of a live adapter that was trained over other weights."""
         if isinstance(adapter, torch.nn.Module) and isinstance(self._model, TransformersModel):
-            warn_of_other_base(adapter, self._model.stock)
+            warn_of_other_base(adapter, self._model.stock, self._model.digest.read)
 
     def update(self, cache: KVCacheManager, named_tensors: WeightSource, label: str | None) -> None:
         """Replace the weights and reset the cache. Call it where the model runs, between steps."""

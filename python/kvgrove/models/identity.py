@@ -68,7 +68,7 @@ class ModelDigest:
         suffix: str = "",
         read: Callable[[str], torch.Tensor] | None = None,
     ) -> None:
-        self._read = read
+        self.read = read
         self._module = module
         self._name = name
         self.suffix = suffix
@@ -82,7 +82,7 @@ class ModelDigest:
 
     def __call__(self) -> str:
         with self._lock:
-            self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module, self._read)
+            self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module, self.read)
             return self._checkpoint_id + self._extension + self.suffix
 
     def reset(self, checkpoint: str | None = None) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,11 +116,16 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
     return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
 
 
-def warn_of_other_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
+def warn_of_other_base(
+    source: torch.nn.Module,
+    target: torch.nn.Module,
+    read: Callable[[str], torch.Tensor] | None = None,
+) -> None:
     """Warn if a live adapter's layers have other base weights than `target`, by their first rows.
 
     It is no error, as an adapter may be meant for another base. Sharded and quantized weights, and
-    those that hold a merged adapter, cannot be compared.
+    those that hold a merged adapter, cannot be compared. `read` fetches a weight of a `target` that
+    has only shapes. That is slow, so only one layer is compared then.
     """
     ours = dict(target.named_parameters(remove_duplicate=False))
     for path, layer in peft_layers.peft_layers(source).items():
@@ -134,6 +139,7 @@ def warn_of_other_base(source: torch.nn.Module, target: torch.nn.Module) -> None
         if own.shape != theirs.shape or has_quantized_layers(layer):
             continue
         coarser = max(own.dtype, theirs.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        own = read(name) if read else own
         own, theirs = (weight.detach()[0].to("cpu", coarser) for weight in (own, theirs))
         if not torch.allclose(own, theirs, atol=1e-7):
             _log.warning(
@@ -142,6 +148,8 @@ def warn_of_other_base(source: torch.nn.Module, target: torch.nn.Module) -> None
                 "now counts twice: make or update the engine inside disable_adapter()",
                 name,
             )
+            return
+        if read:
             return
 
 
