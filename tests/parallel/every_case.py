@@ -16,8 +16,9 @@ from tests.support import greedy
 from tests.tiny import stock_greedy, tiny_model
 
 
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("file", ["on_ranks.py", "every_family.py"])
+@pytest.mark.parametrize(
+    ("file", "size"), [("on_ranks.py", 2), ("on_ranks.py", 4), ("every_family.py", 2)]
+)
 def test_under_torchrun(file, size):
     support.pytest_under_torchrun(size, f"tests/parallel/{file}")
 

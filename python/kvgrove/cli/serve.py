@@ -218,6 +218,7 @@ def serve(args: argparse.Namespace) -> None:
         gate,
         count=args.replicas,
         device=args.device,
+        ranks=args.tensor_parallel_size,
         host=args.host,
         port=port,
     ) as replicas:

@@ -91,6 +91,7 @@ def serving(
     *,
     count: int,
     device: str | None,
+    ranks: int,
     host: str,
     port: int,
 ) -> Iterator[RunningReplicas]:
@@ -114,7 +115,7 @@ def serving(
             )
         options = {
             "num_replicas": count,
-            "ray_actor_options": _actor_options(count, device, is_local),
+            "ray_actor_options": _actor_options(count, ranks, device, is_local),
             "max_constructor_retry_count": 1,
         }
         app = bind(open_engine, model_name, gate, options)
@@ -424,11 +425,13 @@ def _shut_down() -> None:
         serve.shutdown()  # type: ignore[no-untyped-call]
 
 
-def _actor_options(count: int, device: str | None, is_local: bool) -> dict[str, float]:
-    """Give a replica a GPU if there are any, and on a local cluster an equal share of the cores."""
+def _actor_options(count: int, ranks: int, device: str | None, is_local: bool) -> dict[str, float]:
+    """Give each rank a GPU if there are any, and on a local cluster an equal share of the cores."""
     resources = ray.cluster_resources()
     gpus = 0 if device == "cpu" else resources.get("GPU", 0)
-    if is_local and 0 < gpus < count:
-        raise InvalidArgumentError(f"{count} replicas need as many GPUs, and there are {gpus:g}")
+    if is_local and 0 < gpus < count * ranks:
+        raise InvalidArgumentError(
+            f"{count} replicas need {count * ranks} GPUs, and there are {gpus:g}"
+        )
     cores = resources.get("CPU", 0) / count if is_local else 1
-    return {"num_cpus": int(cores), "num_gpus": min(gpus, 1)}
+    return {"num_cpus": int(cores), "num_gpus": ranks if gpus else 0}
