@@ -1,15 +1,14 @@
 """Data URLs in the three chat protocols, through their real clients."""
 
-import pickle
+import json
 
 import anthropic
 import openai
 import pytest
 
 import kvgrove as kg
-from kvgrove.serve.chat_completions import ChatRequest
 from kvgrove.serve.kv_events import EventTranslator
-from kvgrove.serve.tenants import Tenants
+from kvgrove.serve.prefix_index import prefix_keys
 from tests.images.test_answers import TOKENS, new_engine, stock
 from tests.images.test_refusals import data_url
 from tests.images.tiny import picture, stock_answers, user
@@ -80,18 +79,15 @@ async def test_a_miss_on_another_picture_is_put_down_to_the_input():
 
 
 def test_replicas_route_by_the_picture():
-    from kvgrove.serve.replicas import prefix_keys
-
     def keys(seed):
-        body = ChatRequest(model="tiny", messages=chat_messages(data_url(picture(seed))))
-        request = body.translate(Tenants(None, kg.TenantConfig()).find(""))
-        return prefix_keys(pickle.loads(pickle.dumps(request)))
+        body = {"model": "tiny", "messages": chat_messages(data_url(picture(seed)))}
+        return prefix_keys(json.dumps(body).encode(), None).chunks
 
     assert keys(1) == keys(1) != []
     assert not set(keys(1)) & set(keys(2))
 
 
-async def test_events_name_the_picture_in_the_block_where_it_begins(tmp_path):
+async def test_events_name_the_picture_in_each_block_that_it_overlaps(tmp_path):
     chat = [user("A text that is longer than a block.", picture(1), QUESTION)]
     async with new_engine("qwen3_vl", stores=[kg.DiskStore(tmp_path)]) as engine:
         translator, keys = EventTranslator(engine, clear_salts=True), {}
@@ -103,5 +99,8 @@ async def test_events_name_the_picture_in_the_block_where_it_begins(tmp_path):
                 for wire in translator.translate(event):
                     own = wire.get("extra_keys", [None] * len(wire["block_hashes"]))
                     keys.setdefault(wire["medium"], []).extend(own)
-    expected = [None] * (span.start // 16) + [[span.digest.hex()]] + [None] * 3
+    expected = [
+        [[span.digest.hex(), span.start - start]] if span.start - 16 < start < span.end else None
+        for start in range(0, span.start // 16 * 16 + 64, 16)
+    ]
     assert list(keys.values()) == [expected] * 2

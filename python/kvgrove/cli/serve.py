@@ -206,12 +206,15 @@ def serve(args: argparse.Namespace) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # Or replicas yield to every other program.
     with needing("ray"):
-        from kvgrove.serve.replicas import rank, serving
+        from kvgrove.serve.replica import rank
+        from kvgrove.serve.replicas import serving
     with serving(
+        lambda: server_args.open_engine(rank()),
         lambda: server_args.open_engine(rank()),
         server_args.names,
         gate,
         count=args.replicas,
+        prefill_count=0,
         device=args.device,
         host=args.host,
         port=port,

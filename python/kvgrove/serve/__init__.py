@@ -1,6 +1,7 @@
 """The HTTP server, its metrics and events, and its replicas, on the public API.
 
-Each function here imports its extra only when it is called.
+Each function here imports its extra only when it is called. Ray's proxies import this package for
+its router, so it does not import the engine either.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,20 +9,22 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 from kvgrove.config import TenantConfig
-from kvgrove.engine.engine import Engine
+from kvgrove.errors import InvalidArgumentError
 from kvgrove.utils import needing
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
     from ray.serve import Application
 
+    from kvgrove.engine.engine import Engine
+
 MAX_BODY_BYTES = 4 << 20
 
-OpenEngine = Callable[[], AbstractAsyncContextManager[Engine]]
+OpenEngine = Callable[[], AbstractAsyncContextManager["Engine"]]
 
 
 def create_app(
-    engine: Engine,
+    engine: "Engine",
     model_name: str | Sequence[str],
     *,
     api_key: str | Iterable[str] | None = None,
@@ -51,21 +54,31 @@ def create_ray_app(
     max_body_bytes: int = MAX_BODY_BYTES,
     allowed_origins: str | Sequence[str] = (),
     deployment: Mapping[str, Any] | None = None,
+    open_prefill_engine: OpenEngine | None = None,
+    prefill_deployment: Mapping[str, Any] | None = None,
 ) -> "Application":
     """Return a Ray Serve application with the routes of `create_app`, over replicas of an engine.
 
     Each replica calls `open_engine`, and enters what that returns: an engine, or a context that
     gives one. `deployment` has Ray's options for the replicas, such as `num_replicas`.
+
+    With `open_prefill_engine`, other replicas compute the prompts, and `prefill_deployment` has
+    their options. Each engine then needs a `NixlConnector` for its role.
     """
     with needing("ray"):
         from kvgrove.serve.app import Gate
-        from kvgrove.serve.replicas import bind
+        from kvgrove.serve.replicas import ReplicaSet, bind
     gate = Gate(api_key, tenants, max_body_bytes, allowed_origins)
-    return bind(open_engine, model_name, gate, deployment or {})
+    prefill = None
+    if open_prefill_engine is not None:
+        prefill = ReplicaSet(open_prefill_engine, prefill_deployment or {})
+    elif prefill_deployment is not None:
+        raise InvalidArgumentError("prefill_deployment needs open_prefill_engine")
+    return bind(ReplicaSet(open_engine, deployment or {}), prefill, model_name, gate)
 
 
 def publish_kv_events(
-    engine: Engine,
+    engine: "Engine",
     endpoint: str,
     *,
     replay_endpoint: str | None = None,

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -24,13 +24,25 @@ from kvgrove.config import TenantConfig
 from kvgrove.engine.engine import Engine
 from kvgrove.errors import ArgumentTypeError, InvalidArgumentError, KVGroveError
 from kvgrove.models.tokenizer import Tokenizer
+from kvgrove.serve import api_keys, prefix_index
 from kvgrove.serve.chat_completions import ChatRequest
 from kvgrove.serve.completions import CompletionRequest
 from kvgrove.serve.messages import CountTokensRequest, MessagesRequest
 from kvgrove.serve.protocol import CacheSalt, ConversationName, Fields, Json, ProtocolRequest
+from kvgrove.serve.render import render
 from kvgrove.serve.responses import ResponsesRequest
 from kvgrove.serve.service import APIError, Backend, GenerationRequest, Prompt, T
 from kvgrove.serve.tenants import Tenant, Tenants
+
+PROTOCOL = "kvgrove.protocol"
+"""Where an answer's ASGI scope has its `ProtocolRequest` class, for middleware."""
+
+_PROTOCOLS: dict[str, type[ProtocolRequest]] = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+}
 
 _JSON = "application/json"
 
@@ -69,7 +81,8 @@ class Gate:
             raise InvalidArgumentError(
                 f"max_body_bytes must be a positive integer, not {max_body_bytes!r}"
             )
-        self._tenants = Tenants(api_keys, config or TenantConfig())
+        self.config = config or TenantConfig()
+        self.tenants = Tenants(api_keys, self.config)
         self.max_body_bytes = max_body_bytes
         is_many = isinstance(allowed_origins, list | tuple | set | frozenset)
         self.allowed_origins: list[Any] = list(allowed_origins) if is_many else [allowed_origins]
@@ -81,10 +94,9 @@ class Gate:
                 )
 
     def authenticate(self, request: Request) -> Tenant:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        bearer = token if scheme.lower() == "bearer" else ""
-        for key in bearer, request.headers.get("x-api-key", ""):
-            if tenant := self._tenants.find(key.strip()):
+        scope = request.scope
+        for digest in scope.get(api_keys.SCOPE_KEY) or api_keys.digests(scope["headers"]):
+            if tenant := self.tenants.find(digest):
                 return tenant
         raise APIError(401, "the API key is missing or wrong", code="invalid_api_key")
 
@@ -123,23 +135,21 @@ def build_app(backend: Backend, gate: Gate) -> FastAPI:
     async def generate(request: Request, protocol: type[ProtocolRequest]) -> Response:
         tenant, body = gate.authenticate(request), await gate.body(request)
         translated = await _parsed(lambda: protocol.parse(body).translate(tenant), body)
+        if keys := request.scope.get(prefix_index.SCOPE_KEY):
+            translated = replace(translated, prefix_keys=keys)
+        request.scope[PROTOCOL] = protocol
         return _Answer(backend, translated, protocol)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, CompletionRequest)
+    async def render_prompts(request: Request, protocol: type[ProtocolRequest]) -> Response:
+        tenant, body = gate.authenticate(request), await gate.body(request)
+        asked = await _parsed(partial(protocol.parse, body), body)
+        prompts = await _parsed(asked.prompts, body)
+        query = partial(render, prompts=prompts, salt=tenant.salt(asked.cache_salt))
+        return Response(await backend.query(asked.model, query), media_type=_JSON)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, ChatRequest)
-
-    @app.post("/v1/responses")
-    async def responses(request: Request) -> Response:
-        return await generate(request, ResponsesRequest)
-
-    @app.post("/v1/messages")
-    async def messages(request: Request) -> Response:
-        return await generate(request, MessagesRequest)
+    for path, protocol in _PROTOCOLS.items():
+        app.add_route(path, partial(generate, protocol=protocol), ["POST"])
+        app.add_route(f"{path}/render", partial(render_prompts, protocol=protocol), ["POST"])
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
@@ -275,7 +285,7 @@ class _EndConversationRequest(Fields):
 
 
 class _TokenizeRequest(Fields):
-    """vLLM's request to tokenise text. `answer` is a `Query`, which runs where the engine is."""
+    """vLLM's request to tokenise text. `answer` is a `Query`."""
 
     model: str | None = Field(None, max_length=1024)
     prompt: str

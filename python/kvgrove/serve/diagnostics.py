@@ -55,7 +55,7 @@ class Diagnosis:
 class PromptRecord:
     """The digests of a prompt. They never serve a hit, and never reach a client."""
 
-    replica: int
+    replica: int | str
     model: bytes
     tools: bytes
     system: bytes
@@ -63,7 +63,7 @@ class PromptRecord:
 
     @classmethod
     def of(
-        cls, chat: Chat, token_ids: NDArray[np.uint32], block_size: int, model: object, replica: int
+        cls, chat: Chat, token_ids: NDArray[np.uint32], block_size: int, model: object, replica: int | str
     ) -> Self:
         system = list(takewhile(lambda message: message["role"] == "system", chat.messages))
         blocks = token_ids[: len(token_ids) // block_size * block_size].reshape(-1, block_size)

@@ -140,8 +140,15 @@ class _Block(NamedTuple):
     adapter: str | None
     salt: str | None
 
-    images: list[str]
-    """The digests of the images that begin in it."""
+    images: list["_Image"]
+    """The images that it has tokens of."""
+
+
+class _Image(NamedTuple):
+    digest: str
+    start: int
+    end: int
+    """Both count from a block's first token, so the start is negative in all but the first."""
 
 
 class EventTranslator:
@@ -183,8 +190,12 @@ class EventTranslator:
             _Block(medium, parent, tokens[start : start + size], adapter, salt, [])
             for parent, start in zip(parents, range(0, len(tokens), size), strict=True)
         ]
-        for span in event.media:
-            blocks[span.start // size].images.append(span.digest.hex())
+        images = [_Image(span.digest.hex(), span.start, span.end) for span in event.media]
+        if (parent := self._blocks.get(parents[0] or -1)) is not None:
+            images[:0] = [_shifted(image, size) for image in parent.images]
+        for image in images:
+            for index in range(max(0, image.start // size), min(len(blocks), -(-image.end // size))):
+                blocks[index].images.append(_shifted(image, index * size))
         if event.tier in _IN_MEMORY:
             self._blocks.update(zip(hashes, blocks, strict=True))
         return self._stored(hashes, blocks)
@@ -218,7 +229,11 @@ class EventTranslator:
             "lora_name": first.adapter,
         }
         keys = [
-            [block.adapter, *block.images, block.salt if block.parent is None else None]
+            [
+                block.adapter,
+                *([image.digest, image.start] for image in block.images),
+                block.salt if block.parent is None else None,
+            ]
             for block in chain
         ]
         extra = [[key for key in own if key is not None] or None for own in keys]
@@ -229,6 +244,10 @@ class EventTranslator:
         if self._salt_key is None:
             return salt.decode(errors="backslashreplace")
         return hmac.digest(self._salt_key, salt, "sha256").hex()
+
+
+def _shifted(image: _Image, tokens: int) -> _Image:
+    return _Image(image.digest, image.start - tokens, image.end - tokens)
 
 
 def _binds(endpoint: str) -> bool:

@@ -38,7 +38,7 @@ _TIER_COUNTERS = {
 class Metrics:
     """One engine's metrics. The engine's own counters are read at each collection."""
 
-    def __init__(self, engine: Engine, model_name: str, rank: int) -> None:
+    def __init__(self, engine: Engine, model_name: str, rank: int | str) -> None:
         self._engine, self._labels = engine, {"model_name": model_name, "engine": str(rank)}
         self._families = {
             name: Histogram(

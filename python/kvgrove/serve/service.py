@@ -39,6 +39,7 @@ from kvgrove.serve.diagnostics import (
     marked_tokens,
 )
 from kvgrove.serve.metrics import Metrics, RequestTimer
+from kvgrove.serve.prefix_index import PrefixKeys
 from kvgrove.serve.tenants import (
     QueueShares,
     RetentionQuota,
@@ -56,7 +57,7 @@ Prompt = str | list[int] | Chat
 Send = Callable[[bytes], Awaitable[None]]
 
 Query = Callable[[Engine], Awaitable[T]]
-"""Asks an engine for something other than an answer. It pickles, to reach a replica."""
+"""Asks an engine for something other than an answer."""
 
 _INLINE_TOKENS = 512
 """A longer answer is formatted in a thread, where it holds up no stream."""
@@ -151,7 +152,7 @@ class Formatter(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    """What each protocol's request is translated to. It pickles, to reach a replica."""
+    """What each protocol's request is translated to. It pickles, to reach a prefill replica."""
 
     response_id: str
     tenant: Tenant
@@ -180,7 +181,10 @@ class GenerationRequest:
     """An earlier response, against which a miss is to be explained."""
 
     comparison: PromptRecord | None = field(default=None, repr=False)
-    """That response's record, if the gateway has found it on some replica."""
+    """That response's record, if it was found on some replica."""
+
+    prefix_keys: PrefixKeys = field(default_factory=PrefixKeys, repr=False)
+    """What a router has sent it to this replica by."""
 
     @property
     def salt(self) -> bytes | None:
@@ -224,9 +228,16 @@ class _Submitted(NamedTuple):
 
 
 class Service:
-    """`Backend` for one engine. `rank` tells its metrics from those of other replicas."""
+    """`Backend` for one engine. `rank` tells its metrics from those of other replicas, and
+    `on_prefill` is called when a request's first prompt has been computed."""
 
-    def __init__(self, engine: Engine, model_name: str | Sequence[str], rank: int = 0) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        model_name: str | Sequence[str],
+        rank: int | str = 0,
+        on_prefill: Callable[[GenerationRequest, Stream], None] = lambda request, stream: None,
+    ) -> None:
         names: list[Any] = (
             list(model_name) if isinstance(model_name, list | tuple) else [model_name]
         )
@@ -241,7 +252,7 @@ class Service:
         self._metrics = Metrics(engine, names[0], rank)
         self._quotas: dict[Tenant, RetentionQuota] = {}
         self._queue_shares = QueueShares()
-        self._rank, self.history = rank, PromptHistory()
+        self._rank, self.history, self._on_prefill = rank, PromptHistory(), on_prefill
 
     async def answer(self, request: GenerationRequest, send: Send) -> None:
         adapter = await self._adapter(request.model)
@@ -255,6 +266,8 @@ class Service:
                 await send(piece)
 
         async def start(prompt_index: int, submitted: _Submitted) -> None:
+            if prompt_index == 0:
+                self._on_prefill(request, submitted.stream)
             prefill = self._prefill(request, submitted)
             call = partial(formatter.start, prompt_index, prefill)
             await send_unless_empty(await _formatted(call, len(prefill.logprobs)))

@@ -14,6 +14,7 @@ from kvgrove.cache.retention import DEFAULT_PRIORITY, Retention, TokenRange
 from kvgrove.config import TenantConfig
 from kvgrove.engine.output_processor import Stream
 from kvgrove.errors import InvalidArgumentError
+from kvgrove.serve.api_keys import digest
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,19 @@ class Tenants:
         ids: set[str | None] = {None}
         if api_keys is not None:
             is_many = isinstance(api_keys, Iterable) and not isinstance(api_keys, str)
-            ids = {_tenant_id(_checked_key(key)) for key in (api_keys if is_many else [api_keys])}
+            ids = {digest(_checked_key(key)) for key in (api_keys if is_many else [api_keys])}
         if not ids:
             raise InvalidArgumentError("the list of API keys is empty: None makes an open server")
         share = config.max_retention_share / len(ids)
         self._by_id = {tenant_id: Tenant(tenant_id, config, share) for tenant_id in ids}
 
-    def find(self, api_key: str) -> Tenant | None:
+    @property
+    def ids(self) -> list[str] | None:
+        return None if None in self._by_id else sorted(filter(None, self._by_id))
+
+    def find(self, key_digest: str) -> Tenant | None:
         """Return a key's tenant. Comparing digests keeps the timing from revealing any key."""
-        return self._by_id.get(None) or self._by_id.get(_tenant_id(api_key))
+        return self._by_id.get(None) or self._by_id.get(key_digest)
 
 
 class QueueShares:
@@ -232,8 +237,3 @@ def _checked_key(key: object) -> str:
     if not (isinstance(key, str) and key.isascii() and key.split() == [key]):
         raise InvalidArgumentError("an API key must be ASCII, without spaces, and not empty")
     return key
-
-
-def _tenant_id(api_key: str) -> str:
-    """Return a key's digest. Stored blocks are found by it, so it must never change."""
-    return blake2b(api_key.encode(), digest_size=32, person=b"kvgrove tenant").hexdigest()
