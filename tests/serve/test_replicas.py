@@ -1,11 +1,11 @@
-"""Two replicas on a local Ray cluster, and the routing that chooses between them."""
+"""Two replicas on a local Ray cluster."""
 
 import asyncio
 import json
 import random
+import select
 import statistics
-from collections import Counter
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 
 import anthropic
 import psutil
@@ -13,9 +13,6 @@ import pytest
 
 import kvgrove as kg
 from examples import disaggregated
-from kvgrove.serve.completions import CompletionRequest
-from kvgrove.serve.replicas import PrefixIndex, prefix_keys
-from kvgrove.serve.tenants import Tenants
 from tests.serve.support import KEY, OTHER_KEY, Server, drop_a_third, eventually, greedy, serving
 from tests.stores.server import Server as ValkeyServer
 from tests.support import random_tokens, run, small_cache
@@ -24,47 +21,11 @@ from tests.tiny import stock_greedy
 CONVERSATIONS, TURNS, CACHE_TOKENS = 12, 5, 3072
 
 
-def keys_of(prompt, salt=None, key="a"):
-    tenant = Tenants(["a", "b"], kg.TenantConfig()).find(key)
-    request = CompletionRequest(model="tiny", prompt=prompt, cache_salt=salt)
-    return prefix_keys(request.translate(tenant))
-
-
-def test_one_tenants_prompts_do_not_steer_anothers():
-    prompt = random_tokens(500, 0)
-    assert keys_of(prompt)
-    assert not set(keys_of(prompt)) & set(keys_of(prompt, key="b"))
-
-
-def test_the_longest_prefix_wins_unless_its_replica_is_overloaded():
-    index, prompt = PrefixIndex(), random_tokens(1000, 0)
-    index.record(keys_of(prompt[:500] + random_tokens(400, 1)), "half")
-    index.record(keys_of(prompt[:900]), "most")
-    index.record(keys_of(prompt[:900], "salt"), "none")
-    assert index.ranked(keys_of(prompt), {"none": 0, "half": 0, "most": 3}) == [
-        "most",
-        "half",
-        "none",
-    ]
-    assert index.ranked(keys_of(prompt), {"none": 0, "half": 0, "most": 30})[0] == "half"
-    assert index.ranked(keys_of([1]), {"none": 2, "half": 1, "most": 0})[0] == "most"
-
-
-def test_new_conversations_spread_over_the_replicas_in_bounded_memory():
-    index, chosen = PrefixIndex(max_entries=500), Counter()
-    for seed in range(200):
-        keys = keys_of(random_tokens(50, 1000) + random_tokens(500, seed))
-        best = index.ranked(keys, dict.fromkeys("abcd", 0))[0]
-        index.record(keys, best)
-        chosen[best] += 1
-    assert min(chosen[letter] for letter in "abcd") >= 40
-    assert len(index._entries) == 500
-
-
 @pytest.fixture(scope="module")
 def fleet(folder):
     """The tests use it in their order, and the last ends it."""
     flags = ["--data-parallel-size", 2, "--cache-tokens", CACHE_TOKENS, "--drain-s", 1]
+    flags += ["--max-body-bytes", "1MiB"]
     with ValkeyServer() as valkey, Server(folder, *flags, "--store", valkey.url) as server:
         server.store_url = valkey.url
         yield server
@@ -94,7 +55,7 @@ def test_routing_beats_chance(fleet):
     assert routed >= 1.5 * by_chance > 0
 
 
-def test_streams_errors_and_drops_pass_the_gateway(fleet, stock):
+def test_streams_errors_and_drops_pass_the_proxy(fleet, stock):
     prompts = [random_tokens(20, seed) for seed in range(9)]
     asyncio.run(
         drop_a_third(fleet, prompts, [stock_greedy(stock, prompt, 6) for prompt in prompts], 6)
@@ -107,7 +68,35 @@ def test_streams_errors_and_drops_pass_the_gateway(fleet, stock):
     assert b'"tiny"' in fleet.ask("/v1/models")[1]
 
 
-def test_the_tokenizer_answers_through_the_gateway(fleet, tokenizer):
+def test_slow_and_large_bodies_hold_up_nobody(fleet, stock):
+    prompt = random_tokens(100, 50)
+    body = json.dumps({"model": "tiny", "prompt": prompt, "max_tokens": 2, "temperature": 0})
+    body = body.replace("{", '{"return_token_ids": true,' + " " * 300_000).encode()
+    with ExitStack() as stack:  # Ray has two routing tasks for each replica.
+        begun = [
+            stack.enter_context(
+                closing(fleet.begin("/v1/completions", body[:9], {"Content-Length": len(body)}))
+            )
+            for _ in range(6)
+        ]
+        assert fleet.ask("/v1/completions", body * 9)[0] == 413
+        by_header = {"Authorization": "", "x-api-key": KEY}
+        assert fleet.ask("/v1/completions", body, by_header)[0] == 200
+        begun[0].send(body[9:])
+        answer = json.load(begun[0].getresponse())
+    assert answer["choices"][0]["token_ids"] == stock_greedy(stock, prompt, 2)
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+
+
+def test_the_turns_of_a_name_stay_on_one_replica(fleet):
+    before = fleet.metric("vllm:prompt_tokens_total", engine="0")
+    with fleet.client() as client:
+        for seed in range(12):  # These are too short to be routed by their prefixes.
+            client.completions.create(**greedy(random_tokens(20, seed), 1, prompt_cache_key="a"))
+    assert fleet.metric("vllm:prompt_tokens_total", engine="0") - before in (0, 240)
+
+
+def test_the_tokenizer_answers_through_the_proxy(fleet, tokenizer):
     chat = [{"role": "user", "content": "Hello"}]
     tokens = json.loads(fleet.ask("/tokenize", {"messages": chat})[1])["tokens"]
     text = json.loads(fleet.ask("/detokenize", {"tokens": tokens})[1])["prompt"]
@@ -116,7 +105,7 @@ def test_the_tokenizer_answers_through_the_gateway(fleet, tokenizer):
     assert fleet.ask("/detokenize", {"tokens": [10**6]})[0] == 400
 
 
-def test_messages_responses_and_their_diagnostics_pass_the_gateway(fleet):
+def test_messages_responses_and_their_diagnostics_pass_the_proxy(fleet):
     url, user = fleet.url.removesuffix("/v1"), [{"role": "user", "content": "Why? " * 40}]
     with anthropic.Anthropic(base_url=url, api_key=KEY, max_retries=0) as client:
         request = {"model": "tiny", "messages": user}
@@ -142,7 +131,7 @@ def test_messages_responses_and_their_diagnostics_pass_the_gateway(fleet):
 
 
 @pytest.mark.parametrize("seed", [100, 200])
-def test_a_conversation_is_named_and_ended_through_the_gateway(fleet, seed):
+def test_a_conversation_is_named_and_ended_through_the_proxy(fleet, seed):
     def hit_in_memory(number, name=None):
         """The long shared start keeps these prompts on one replica."""
         before = fleet.metric("vllm:prefix_cache_hits_total")
@@ -167,7 +156,23 @@ def test_requests_succeed_and_hit_the_store_after_a_replica_is_killed(fleet, sto
     children = psutil.Process(fleet.process.pid).children(recursive=True)
     replicas = [child for child in children if ":kvgrove:Engine" in " ".join(child.cmdline())]
     assert len(replicas) == 2
-    replicas[0].kill()
+    body = {"model": "tiny", "prompt": [1], "max_tokens": 1400, "ignore_eos": True, "stream": True}
+    with ExitStack() as stack:
+
+        def on_each_replica(body):
+            return [
+                stack.enter_context(closing(fleet.begin("/v1/completions", body))) for _ in replicas
+            ]
+
+        streams = [connection.getresponse() for connection in on_each_replica(body)]
+        replicas[0].suspend()
+        waiting = on_each_replica({"model": "tiny", "prompt": [1]})
+        select.select([connection.sock for connection in waiting], [], [], 5)
+        replicas[0].kill()
+        assert [connection.getresponse().status for connection in waiting] == [200, 200]
+        ends = [stream.read().split(b"\n\n")[-3:] for stream in streams]
+    assert sorted(b"has died" in last for last, *_ in ends) == [False, True]
+    assert [end[1:] for end in ends] == [[b"data: [DONE]", b""]] * 2
     with fleet.client() as client:
         for prompt in turns()[-CONVERSATIONS:]:
             answer = client.completions.create(**greedy(prompt, 2))

@@ -13,7 +13,9 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypedDict
 
+import ray
 from ray.serve._private.common import RequestMetadata, StreamingHTTPRequest
+from ray.serve._private.constants import RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
@@ -114,10 +116,15 @@ class PrefixRouter(RequestRouter):
 
     async def _body(self, metadata: RequestMetadata) -> bytes:
         """Take the body from the proxy, as a replica would. Keep one byte more than is allowed."""
-        proxy: Any = self._self_actor_handle
+        if RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP:
+            proxy: Any = self._self_actor_handle
+            receive = proxy.receive_asgi_messages.remote
+        else:  # On the proxy's own loop, a plain call saves one through Ray.
+            [proxy] = ray._private.worker.global_worker.actors.values()
+            receive = proxy.receive_asgi_messages
         body, size, limit = bytearray(), 0, self._settings["max_body_bytes"]
         while size <= limit + _DISCARDED_BYTES:
-            messages = pickle.loads(await proxy.receive_asgi_messages.remote(metadata))
+            messages = pickle.loads(await receive(metadata))
             for message in messages:
                 size += len(piece := message.get("body", b""))
                 body += piece[: limit + 1 - len(body)]
