@@ -205,7 +205,7 @@ impl Cache {
         supplied: usize,
     ) -> Range<usize> {
         let gap = kind.gap(sequence.computed + supplied);
-        let start = gap.start.max(sequence.shared_blocks + 1);
+        let start = gap.start.max(sequence.computed.div_ceil(self.config.tokens_per_block));
         start..gap.end.max(start)
     }
 
