@@ -21,7 +21,7 @@ from tests.tiny import VOCAB_SIZE, tiny_model
 
 CLIENTS, ROUNDS, PROMPT_TOKENS, STREAM_TOKENS = 16, 20, 64, 200
 CONVERSATIONS, TURNS, CACHE_TOKENS = 12, 5, 3072
-PROCESSES = {"ProxyActor": "proxy", ":Gateway": "gateway", ":Engine": "replicas"}
+PROCESSES = {"ProxyActor": "proxy", ":Engine": "replicas"}
 
 
 async def complete(port: int, prompt: list[int], tokens: int) -> int:

@@ -81,7 +81,11 @@ class Router:
         images = []
         if features:
             images = list(
-                zip(features["mm_hashes"]["image"], features["mm_placeholders"]["image"], strict=True)
+                zip(
+                    features["mm_hashes"]["image"],
+                    features["mm_placeholders"]["image"],
+                    strict=True,
+                )
             )
         return [
             (

@@ -163,6 +163,7 @@ def test_no_body_gives_a_500(server):
         (["--max-retention-share", "2"], "max_retention_share"),
         (["--port", "70000"], "--port"),
         (["--port", "0", "--replicas", "0"], "--replicas"),
+        (["--prefill-replicas", "1"], "needs --replicas"),
         (["--port", "{taken}"], "cannot listen on 127.0.0.1"),
     ],
 )

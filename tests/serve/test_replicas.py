@@ -202,6 +202,25 @@ async def test_sigterm_ends_requests_flushes_and_leaves_no_process(fleet, folder
         assert await client.cached(KEY, prompt) == 96
 
 
+def test_a_prefill_replica_computes_the_prompts_for_as_long_as_it_lives(folder, stock):
+    def ask(prompt):
+        answer = client.completions.create(**greedy(prompt, 4))
+        assert answer.choices[0].token_ids == stock_greedy(stock, prompt, 4)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    flags = "--replicas", 1, "--prefill-replicas", 1, "--cache-tokens", CACHE_TOKENS
+    with Server(folder, *flags) as server, server.client() as client:
+        assert [ask(random_tokens(length, 0)) for length in (100, 200)] == [96, 192]
+        assert server.metric("vllm:prompt_tokens_total", engine="prefill-0") == 300
+        assert server.metric("vllm:external_prefix_cache_hits_total", engine="0") == 192
+        assert server.ask("/v1/completions", {"model": "other", "prompt": [1]})[0] == 404
+        server.wait_until_idle()
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        [prefiller] = [child for child in children if ":Prefill" in " ".join(child.cmdline())]
+        prefiller.kill()
+        ask(random_tokens(100, 1))
+
+
 @pytest.mark.parametrize("is_remote", [False, True])
 async def test_one_engine_prefills_for_another(is_remote, folder, stock, tokenizer, capsys):
     with ValkeyServer() if is_remote else nullcontext() as valkey:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from kvgrove import checks
 from kvgrove.cli import options
 from kvgrove.errors import InvalidArgumentError
 
@@ -54,3 +55,18 @@ def connector(args: argparse.Namespace, rank: int = 0) -> NixlConnector | None:
     made = NixlConnector(args.kv_role, **given)
     made.port += rank if made.port else 0
     return made
+
+
+def for_replica(args: argparse.Namespace, role: str, node_address: str) -> argparse.Namespace:
+    """Return the flags of one replica, which `--prefill-replicas` gives a role and an address."""
+    if args.prefill_replicas is None:
+        return args
+    checks.integer("--prefill-replicas", args.prefill_replicas, 1)
+    if args.replicas is None or options.given(args, "role", "port", "peers", prefix="kv_"):
+        raise InvalidArgumentError(
+            "--prefill-replicas needs --replicas, and takes the place of --kv-role, --kv-port and "
+            "--kv-peers"
+        )
+    own = {"kv_port": 0} if role == "prefill" else {"kv_max_held_share": None}
+    shared = {"kv_role": role, "kv_host": args.kv_host or node_address}
+    return argparse.Namespace(**vars(args) | shared | own)

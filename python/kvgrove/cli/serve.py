@@ -11,8 +11,15 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvgrove import checks
@@ -63,6 +70,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="how long requests may go on after SIGTERM (default: %(default)s)",
     )
     add("--replicas", type=int, metavar="N", help="run N engines on Ray Serve, routed by prefix")
+    add("--prefill-replicas", type=int, metavar="N", help="run N more, which compute the prompts")
     add(
         "--log-stats-s",
         type=float,
@@ -207,15 +215,15 @@ def serve(args: argparse.Namespace) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # Or replicas yield to every other program.
     with needing("ray"):
-        from kvgrove.serve.replica import rank
         from kvgrove.serve.replicas import serving
     with serving(
-        lambda: server_args.open_engine(rank()),
-        lambda: server_args.open_engine(rank()),
+        partial(server_args.open_replica, "decode"),
+        partial(server_args.open_replica, "prefill"),
         server_args.names,
         gate,
         count=args.replicas,
-        prefill_count=0,
+        prefill_count=args.prefill_replicas or 0,
+        ranks=args.tensor_parallel_size,
         device=args.device,
         host=args.host,
         port=port,
@@ -239,7 +247,8 @@ class ServerArgs:
         checks.integer("--drain-s", args.drain_s)
         checks.positive("--log-stats-s", args.log_stats_s)
         self.args = args
-        kv_transfer.connector(args)  # A bad flag shows before any replica starts.
+        for role in "prefill", "decode":  # A bad flag shows before any replica starts.
+            kv_transfer.connector(kv_transfer.for_replica(args, role, "127.0.0.1"))
         self.names: list[str] = list(filter(None, args.served_model_name or ())) or [args.model]
         self._cache = CacheConfig(
             **options.given(
@@ -275,6 +284,13 @@ class ServerArgs:
         )
         if any(event_flags.values()) and args.kv_events is None:
             raise InvalidArgumentError("the other --kv-events flags need --kv-events")
+
+    def open_replica(self, role: str) -> AbstractAsyncContextManager[Engine]:
+        """Open the engine of the Ray replica that calls this. Prefill replicas are numbered last."""
+        from kvgrove.serve.replica import node_address, rank
+
+        self.args = kv_transfer.for_replica(self.args, role, node_address())
+        return self.open_engine(rank() + (self.args.replicas if role == "prefill" else 0))
 
     @asynccontextmanager
     async def open_engine(self, rank: int = 0) -> AsyncIterator[Engine]:

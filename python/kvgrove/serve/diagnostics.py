@@ -63,7 +63,12 @@ class PromptRecord:
 
     @classmethod
     def of(
-        cls, chat: Chat, token_ids: NDArray[np.uint32], block_size: int, model: object, replica: int | str
+        cls,
+        chat: Chat,
+        token_ids: NDArray[np.uint32],
+        block_size: int,
+        model: object,
+        replica: int | str,
     ) -> Self:
         system = list(takewhile(lambda message: message["role"] == "system", chat.messages))
         blocks = token_ids[: len(token_ids) // block_size * block_size].reshape(-1, block_size)

@@ -194,7 +194,9 @@ class EventTranslator:
         if (parent := self._blocks.get(parents[0] or -1)) is not None:
             images[:0] = [_shifted(image, size) for image in parent.images]
         for image in images:
-            for index in range(max(0, image.start // size), min(len(blocks), -(-image.end // size))):
+            for index in range(
+                max(0, image.start // size), min(len(blocks), -(-image.end // size))
+            ):
                 blocks[index].images.append(_shifted(image, index * size))
         if event.tier in _IN_MEMORY:
             self._blocks.update(zip(hashes, blocks, strict=True))

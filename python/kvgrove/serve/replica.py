@@ -8,11 +8,14 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import ray
 from prometheus_client import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette import types as asgi
 
+from kvgrove.connector.nixl.channel import Address
+from kvgrove.connector.nixl.connector import NixlConnector
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.serve import OpenEngine
 from kvgrove.serve.app import PROTOCOL, Gate, build_app
@@ -33,6 +36,11 @@ _STREAM_INTERVAL_S = 0.1
 def rank() -> int:
     """Return the number of the replica that calls this. One that takes over inherits it."""
     return serve.get_replica_context().rank.rank
+
+
+def node_address() -> str:
+    """Return the address at which the cluster's other machines reach this one."""
+    return str(ray.util.get_node_ip_address())
 
 
 class _EngineActor:
@@ -80,9 +88,7 @@ class _EngineActor:
         finally:
             self._deadlines.remove(deadline)
 
-    def _connector(self, role: str) -> Any:
-        from kvgrove.connector.nixl.connector import NixlConnector
-
+    def _connector(self, role: str) -> NixlConnector:
         connector = self._engine.connector
         if not (isinstance(connector, NixlConnector) and connector.role == role):
             raise InvalidArgumentError(f"a {role} replica's engine needs NixlConnector({role!r})")
@@ -206,9 +212,9 @@ class Replica(_EngineActor):
             params = None
         if params is not None:
             connector = self._connector("decode")
-            address = f"{params['remote_host']}:{params['remote_port']}"
-            if address not in connector.peers:
-                connector.peers = [*connector.peers, address]
+            address = Address(params["remote_host"], params["remote_port"])
+            if not connector.allows(address):  # Prefill replicas come and go.
+                connector.peers = [*connector.peers, str(address)]
         return replace(request, kv_transfer_params=params)
 
     async def _ask_both_kinds(self, method: str, *args: object) -> list[Any]:

@@ -75,6 +75,7 @@ def serving(
     *,
     count: int,
     prefill_count: int,
+    ranks: int,
     device: str | None,
     host: str,
     port: int,
@@ -101,7 +102,7 @@ def serving(
                 "kvgrove.create_ray_app there"
             )
         options = {
-            "ray_actor_options": _actor_options(count + prefill_count, device, is_local),
+            "ray_actor_options": _actor_options(count + prefill_count, ranks, device, is_local),
             "max_constructor_retry_count": 1,
         }
         engines = ReplicaSet(open_engine, options | {"num_replicas": count})
@@ -120,11 +121,6 @@ def serving(
         )
 
 
-def node_address() -> str:
-    """Return the address at which the cluster's other machines reach this one."""
-    return str(ray.util.get_node_ip_address())
-
-
 def _drain(handle: DeploymentHandle[Any], timeout_s: float) -> None:
     with suppress(DeploymentUnavailableError):  # No replica is alive.
         drained = handle.broadcast("drain", timeout_s)
@@ -138,11 +134,11 @@ def _shut_down() -> None:
         serve.shutdown()  # type: ignore[no-untyped-call]
 
 
-def _actor_options(count: int, device: str | None, is_local: bool) -> dict[str, float]:
-    """Give a replica a GPU if there are any, and on a local cluster an equal share of the cores."""
+def _actor_options(count: int, ranks: int, device: str | None, is_local: bool) -> dict[str, float]:
+    """Give each rank a GPU if there are any, and a local replica an equal share of the cores."""
     resources = ray.cluster_resources()
     gpus = 0 if device == "cpu" else resources.get("GPU", 0)
-    if is_local and 0 < gpus < count:
-        raise InvalidArgumentError(f"{count} replicas need as many GPUs, and there are {gpus:g}")
-    cores = resources.get("CPU", 0) / count if is_local else 1
-    return {"num_cpus": int(cores), "num_gpus": min(gpus, 1)}
+    if is_local and 0 < gpus < (needed := count * ranks):
+        raise InvalidArgumentError(f"{count} replicas need {needed} GPUs, and there are {gpus:g}")
+    cores = resources.get("CPU", 0) / count if is_local else ranks
+    return {"num_cpus": int(cores), "num_gpus": ranks if gpus else 0}

@@ -331,6 +331,7 @@ class Service:
                 async for delta in stream:
                     timer.on_delta(delta)
                 timer.finish(result := await stream.result())
+            self._on_prefill(request, stream)
         return result.kv_transfer_params
 
     async def query(self, model: str | None, query: Query[T]) -> T:
