@@ -1,17 +1,21 @@
-"""What routing to replicas gains and costs: `python -m benches.replicas [--single]`.
+"""What routing to replicas gains and costs.
 
-Two replicas of a tiny model run on a local Ray cluster, or with `--single` one plain server. A cost
-is the CPU time of all the server's processes, less what they take when idle. So the difference
-between the two runs is all that Ray and the routing add.
+    python -m benches.replicas [--against CHECKOUT]
+
+Two replicas of a tiny model run on a local Ray cluster, beside one plain server and, if it is
+given, the replicas of another checkout. They take turns at the same work. A cost is the median CPU
+time of all of a server's processes, less what they take when idle. So its difference from the plain
+server's is all that Ray and the routing add.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -19,9 +23,10 @@ import psutil
 from benches.server import serving
 from tests.tiny import VOCAB_SIZE, tiny_model
 
-CLIENTS, ROUNDS, PROMPT_TOKENS, STREAM_TOKENS = 16, 20, 64, 200
+CLIENTS, ROUNDS, PROMPT_TOKENS = 16, 7, 64
 CONVERSATIONS, TURNS, CACHE_TOKENS = 12, 5, 3072
-PROCESSES = {"ProxyActor": "proxy", ":Engine": "replicas"}
+WORK = {1: 10, 100: 1}
+"""For each length of an answer, how many requests a client makes in a round."""
 
 
 async def complete(port: int, prompt: list[int], tokens: int) -> int:
@@ -47,51 +52,66 @@ async def hit_rate(port: int) -> float:
     return sum([await complete(port, prompt, 1) for prompt in turns]) / sum(map(len, turns))
 
 
-async def costs(port: int, pid: int) -> None:
-    server, rng = psutil.Process(pid), np.random.default_rng(1)
-    kinds = {
-        process: next((kind for name, kind in PROCESSES.items() if name in title), "others")
-        for process in [server, *server.children(recursive=True)]
-        for title in process.cmdline()[:1]
-    }
+class Server:
+    def __init__(self, port: int, pid: int) -> None:
+        self.port, root = port, psutil.Process(pid)
+        self._processes = [root, *root.children(recursive=True)]
+        self._proxies = [each for each in self._processes if "ProxyActor" in each.cmdline()[0]]
+        self._rng, self.idle = np.random.default_rng(1), np.zeros(3)
 
-    async def spent_s(work: Callable[[], Awaitable[object]]) -> tuple[Counter[str], float]:
-        before, start_s = [sum(each.cpu_times()[:2]) for each in kinds], time.perf_counter()
-        await work()
-        spent: Counter[str] = Counter()
-        for (process, kind), old_s in zip(kinds.items(), before, strict=True):
-            spent[kind] += sum(process.cpu_times()[:2]) - old_s
-        return spent, time.perf_counter() - start_s
+    def clocks_s(self) -> np.ndarray:
+        """Return the time, the CPU time of all the processes, and that of the proxy."""
+        groups = self._processes, self._proxies
+        spent_s = [sum(sum(each.cpu_times()[:2]) for each in group) for group in groups]
+        return np.array([time.perf_counter(), *spent_s])
 
-    async def client(tokens: int, rounds: int) -> None:
-        for prompt in rng.integers(VOCAB_SIZE, size=(rounds, PROMPT_TOKENS)).tolist():
-            await complete(port, prompt, tokens)
+    async def cost_s(self, tokens: int, requests: int) -> np.ndarray:
+        """Return the same three for each request."""
 
-    async def report(title: str, tokens: int, rounds: int) -> None:
-        busy, busy_s = await spent_s(
-            lambda: asyncio.gather(*(client(tokens, rounds) for _ in range(CLIENTS)))
-        )
-        each = {kind: busy[kind] - idle[kind] * busy_s / idle_s for kind in busy}
-        each = {"all": sum(each.values()), **each}
-        parts = (f"{kind} {1e3 * s / CLIENTS / rounds:.1f} ms" for kind, s in each.items())
-        print(f"{title}, {busy_s / rounds:.2f} s long: {', '.join(parts)}")
+        async def client() -> None:
+            for prompt in self._rng.integers(VOCAB_SIZE, size=(requests, PROMPT_TOKENS)).tolist():
+                await complete(self.port, prompt, tokens)
 
-    idle, idle_s = await spent_s(lambda: asyncio.sleep(3))
-    print("idle:", ", ".join(f"{kind} {s / idle_s:.1%}" for kind, s in idle.items()))
-    await report("a request for one token", 1, ROUNDS)
-    await report(f"a stream of {STREAM_TOKENS} tokens", STREAM_TOKENS, 1)
+        start_s = self.clocks_s()
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        spent_s = self.clocks_s() - start_s
+        spent_s[1:] = (spent_s - spent_s[0] * self.idle)[1:] / CLIENTS
+        return spent_s / requests
+
+
+async def compare(servers: dict[str, Server]) -> None:
+    for name, server in servers.items():
+        print(f"{name}: {await hit_rate(server.port):.1%} of the prompts' tokens hit")
+    starts_s = [server.clocks_s() for server in servers.values()]
+    await asyncio.sleep(4)
+    for server, start_s in zip(servers.values(), starts_s, strict=True):
+        server.idle = (spent_s := server.clocks_s() - start_s) / spent_s[0]
+    for tokens, requests in WORK.items():
+        rounds = [
+            [await server.cost_s(tokens, requests) for server in servers.values()]
+            for _ in range(ROUNDS)
+        ]
+        for name, (length, total, proxy) in zip(servers, 1e3 * np.median(rounds, 0), strict=True):
+            print(
+                f"{name}, {tokens} tokens in {length:.0f} ms: {total:.1f} ms of CPU time, "
+                f"{proxy:.1f} ms of it in the proxy"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--single", action="store_true")
-    flags = [] if parser.parse_args().single else ["--replicas", "2"]
-    flags += ["--cache-tokens", str(CACHE_TOKENS), "--dtype", "float32", "--device", "cpu"]
-    with tempfile.TemporaryDirectory() as folder:
+    parser.add_argument("--against", metavar="CHECKOUT", help="one whose extension is built")
+    usual = ["--cache-tokens", str(CACHE_TOKENS), "--dtype", "float32", "--device", "cpu"]
+    kinds = {"one server": ([], {}), "replicas": (["--replicas", "2"], {})}
+    if other := parser.parse_args().against:
+        kinds[other] = ["--replicas", "2"], {"PYTHONPATH": f"{other}/python"}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         tiny_model("llama").save_pretrained(folder)
-        with serving(folder, *flags) as (port, pid):
-            print(f"hit rate: {asyncio.run(hit_rate(port)):.1%}")
-            asyncio.run(costs(port, pid))
+        servers = {}
+        for name, (flags, variables) in kinds.items():
+            with patch.dict(os.environ, variables):
+                servers[name] = Server(*stack.enter_context(serving(folder, *usual, *flags)))
+        asyncio.run(compare(servers))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 llm-d/llm-d-router: `pkg/kvevents/pool.go`, `pkg/kvevents/engineadapter/vllm_adapter.go` and
 `pkg/kvcache/kvblock/extra_keys.go`. ai-dynamo/dynamo: `lib/kv-router/src/zmq_wire/` and
-`lib/kv-router/src/services/indexer/listener.rs`. What they would drop or log fails here. In place of
-a chained hash, a block's key is its whole prefix.
+`lib/kv-router/src/services/indexer/listener.rs`. What they would drop or log fails here. In place
+of a chained hash, a block's key is its whole prefix.
 """
 
 import re

@@ -246,7 +246,7 @@ class ServerArgs:
 
         checks.integer("--drain-s", args.drain_s)
         checks.positive("--log-stats-s", args.log_stats_s)
-        self.args = args
+        self.args, self._joins_cluster = args, "RAY_ADDRESS" in os.environ
         for role in "prefill", "decode":  # A bad flag shows before any replica starts.
             kv_transfer.connector(kv_transfer.for_replica(args, role, "127.0.0.1"))
         self.names: list[str] = list(filter(None, args.served_model_name or ())) or [args.model]
@@ -286,10 +286,11 @@ class ServerArgs:
             raise InvalidArgumentError("the other --kv-events flags need --kv-events")
 
     def open_replica(self, role: str) -> AbstractAsyncContextManager[Engine]:
-        """Open the engine of the Ray replica that calls this. Prefill replicas are numbered last."""
+        """Open the engine of the Ray replica that calls this. Prefillers are numbered last."""
         from kvgrove.serve.replica import node_address, rank
 
-        self.args = kv_transfer.for_replica(self.args, role, node_address())
+        host = node_address() if self._joins_cluster else "127.0.0.1"
+        self.args = kv_transfer.for_replica(self.args, role, host)
         return self.open_engine(rank() + (self.args.replicas if role == "prefill" else 0))
 
     @asynccontextmanager

@@ -32,7 +32,7 @@ _UNRENDERED_FIELDS = frozenset({"cache_control", "type", "id", "status", "signat
 _IMAGE_FIELDS = frozenset({"image_url", "source"})
 
 _CANDIDATES = 8
-"""So many replicas that hold a prefix are compared with so many others, whatever the fleet's size."""
+"""So many replicas that hold a prefix are compared with so many others, in any fleet."""
 
 _MEMORY_WEIGHT = 0.5
 """The share of a prompt worth computing again, to move from the fullest replica to an empty one."""
@@ -201,7 +201,7 @@ class PrefixIndex:
         return assignment
 
     def update(self, view: ReplicaView, report: Report, ended: Iterable[Assignment]) -> None:
-        """Apply a report, which replaces the assignments that had `ended` before it was asked for."""
+        """Apply a report. It replaces the assignments that had `ended` when it was asked for."""
         held = {key for key, is_held in report.changes.items() if is_held}
         named = view.reported if report.is_complete else view.reported & report.changes.keys()
         added, removed = held - view.reported, named - held

@@ -13,7 +13,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypedDict
 
-import ray
+from ray._private.worker import global_worker
 from ray.serve._private.common import RequestMetadata, StreamingHTTPRequest
 from ray.serve._private.constants import RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -120,7 +120,7 @@ class PrefixRouter(RequestRouter):
             proxy: Any = self._self_actor_handle
             receive = proxy.receive_asgi_messages.remote
         else:  # On the proxy's own loop, a plain call saves one through Ray.
-            [proxy] = ray._private.worker.global_worker.actors.values()
+            [proxy] = global_worker.actors.values()
             receive = proxy.receive_asgi_messages
         body, size, limit = bytearray(), 0, self._settings["max_body_bytes"]
         while size <= limit + _DISCARDED_BYTES:
