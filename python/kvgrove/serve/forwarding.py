@@ -1,6 +1,7 @@
 """An HTTP request on its way from a proxy's router to a replica, and the response on its way back.
 
-Ray sends the router's module to a proxy by value, so a class that is pickled there must be here.
+Ray sends the router's module to a proxy by value, so the classes that are pickled there, and all
+that depends on the process, must be here.
 """
 
 import asyncio
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_json
+from ray._private.worker import global_worker
 from ray.exceptions import RayActorError
 from ray.serve._private.common import ReplicaQueueLengthInfo, RequestMetadata
+from ray.serve._private.constants import RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
 from ray.serve._private.request_router.common import RequestRoutingContext
 
 from kvgrove.serve.prefix_index import PrefixKeys, ReplicaView
@@ -22,11 +25,32 @@ DIED = "the replica that had the request has died"
 
 _ATTEMPTS = 3
 
+_DISCARDED_BYTES = 64 << 20
+"""So much is read past the limit, since many clients see no answer until they have sent it all."""
+
 
 @dataclass
 class Routing(RequestRoutingContext):
     keys: PrefixKeys = field(default_factory=PrefixKeys)
     failed: list[ReplicaView] = field(default_factory=list)
+
+
+async def read_body(proxy: Any, metadata: RequestMetadata, limit: int) -> bytes:
+    """Take the body from the proxy's actor, as a replica would. Keep a byte past the limit."""
+    if RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP:
+        receive = proxy.receive_asgi_messages.remote
+    else:  # On the proxy's own loop, a plain call saves one through Ray.
+        [proxy] = global_worker.actors.values()
+        receive = proxy.receive_asgi_messages
+    body, size = bytearray(), 0
+    while size <= limit + _DISCARDED_BYTES:
+        messages = pickle.loads(await receive(metadata))
+        for message in messages:
+            size += len(piece := message.get("body", b""))
+            body += piece[: limit + 1 - len(body)]
+        if not (messages and messages[-1].get("more_body")):
+            break
+    return bytes(body)
 
 
 class Body:

@@ -13,14 +13,12 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypedDict
 
-from ray._private.worker import global_worker
 from ray.serve._private.common import RequestMetadata, StreamingHTTPRequest
-from ray.serve._private.constants import RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from kvgrove.serve import api_keys, prefix_index
-from kvgrove.serve.forwarding import Body, Response, Routing
+from kvgrove.serve.forwarding import Body, Response, Routing, read_body
 from kvgrove.serve.prefix_index import PrefixIndex, PrefixKeys, ReplicaView, prefix_keys
 
 UNLIMITED_REQUESTS = 1 << 16
@@ -31,9 +29,6 @@ ASK_TIMEOUT_S = 5.0
 _POLL_PERIOD_S = 1.0
 _MAX_POLLS_PER_S = 50
 _GENERATING_PATHS = ("/completions", "/responses", "/messages")
-
-_DISCARDED_BYTES = 64 << 20
-"""So much is read past the limit, since many clients see no answer until they have sent it all."""
 
 
 class Settings(TypedDict):
@@ -101,7 +96,8 @@ class PrefixRouter(RequestRouter):
         keys = pending.kwargs.get("keys", PrefixKeys())
         if request is not None and request.asgi_scope["type"] == "http":
             await self._has_settings.wait()
-            body = await self._body(pending.metadata)
+            limit = self._settings["max_body_bytes"]
+            body = await read_body(self._self_actor_handle, pending.metadata, limit)
             scope = self._scope(dict(request.asgi_scope), body)
             keys = scope.get(prefix_index.SCOPE_KEY, keys)
             whole = StreamingHTTPRequest(scope, receive_asgi_messages=Body(body))
@@ -113,24 +109,6 @@ class PrefixRouter(RequestRouter):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_PERIOD_S):
                     await asyncio.gather(*map(self._poll, self._views[:_MAX_POLLS_PER_S]))
-
-    async def _body(self, metadata: RequestMetadata) -> bytes:
-        """Take the body from the proxy, as a replica would. Keep one byte more than is allowed."""
-        if RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP:
-            proxy: Any = self._self_actor_handle
-            receive = proxy.receive_asgi_messages.remote
-        else:  # On the proxy's own loop, a plain call saves one through Ray.
-            [proxy] = global_worker.actors.values()
-            receive = proxy.receive_asgi_messages
-        body, size, limit = bytearray(), 0, self._settings["max_body_bytes"]
-        while size <= limit + _DISCARDED_BYTES:
-            messages = pickle.loads(await receive(metadata))
-            for message in messages:
-                size += len(piece := message.get("body", b""))
-                body += piece[: limit + 1 - len(body)]
-            if not (messages and messages[-1].get("more_body")):
-                break
-        return bytes(body)
 
     def _scope(self, scope: dict[str, Any], body: bytes) -> dict[str, Any]:
         """Replace the API keys with their digests, and add the prefix keys."""
