@@ -40,7 +40,7 @@ def rank() -> int:
 
 def node_address() -> str:
     """Return the address at which the cluster's other machines reach this one."""
-    return str(ray.util.get_node_ip_address())
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 class _EngineActor:
@@ -205,7 +205,7 @@ class Replica(_EngineActor):
         try:
             params = await response
         except asyncio.CancelledError:
-            response.cancel()
+            response.cancel()  # type: ignore[no-untyped-call]
             raise
         except Exception as error:
             _log.warning("no prefill replica took a prompt: %s", type(error).__name__)

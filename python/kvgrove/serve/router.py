@@ -8,7 +8,6 @@ router whenever one of them changes. Ray's proxies import this, so it must not i
 import asyncio
 import pickle
 import uuid
-from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypedDict
@@ -165,11 +164,11 @@ class _Replica(RunningReplica):
         super().__init__(replica_info)
         self._index, self.view, self.is_asked = index, ReplicaView(), False
 
-    def ask(self, method: str, *args: object) -> Awaitable[Any]:
+    def ask(self, method: str, *args: object) -> Any:
         name = uuid.uuid4().hex
         request = PendingRequest(list(args), {}, RequestMetadata(name, name, call_method=method))
-        answer: Awaitable[Any] = super().try_send_request(request, False).get_async()
-        return answer
+        result: Any = super().try_send_request(request, False)
+        return result.get_async()
 
     def try_send_request(self, pr: PendingRequest, with_rejection: bool) -> Any:
         if not isinstance(routing := pr.routing_context, Routing):
