@@ -23,10 +23,10 @@ import psutil
 from benches.server import serving
 from tests.tiny import VOCAB_SIZE, tiny_model
 
-CLIENTS, ROUNDS, PROMPT_TOKENS = 16, 7, 64
+ROUNDS, PROMPT_TOKENS = 7, 64
 CONVERSATIONS, TURNS, CACHE_TOKENS = 12, 5, 3072
-WORK = {1: 10, 100: 1}
-"""For each length of an answer, how many requests a client makes in a round."""
+WORK = [(1, 16, 10), (100, 16, 1), (1400, 4, 1)]
+"""An answer's tokens, the number of clients, and how many requests each makes in a round."""
 
 
 async def complete(port: int, prompt: list[int], tokens: int) -> int:
@@ -65,7 +65,7 @@ class Server:
         spent_s = [sum(sum(each.cpu_times()[:2]) for each in group) for group in groups]
         return np.array([time.perf_counter(), *spent_s])
 
-    async def cost_s(self, tokens: int, requests: int) -> np.ndarray:
+    async def cost_s(self, tokens: int, clients: int, requests: int) -> np.ndarray:
         """Return the same three for each request."""
 
         async def client() -> None:
@@ -73,9 +73,9 @@ class Server:
                 await complete(self.port, prompt, tokens)
 
         start_s = self.clocks_s()
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        await asyncio.gather(*(client() for _ in range(clients)))
         spent_s = self.clocks_s() - start_s
-        spent_s[1:] = (spent_s - spent_s[0] * self.idle)[1:] / CLIENTS
+        spent_s[1:] = (spent_s - spent_s[0] * self.idle)[1:] / clients
         return spent_s / requests
 
 
@@ -86,9 +86,9 @@ async def compare(servers: dict[str, Server]) -> None:
     await asyncio.sleep(4)
     for server, start_s in zip(servers.values(), starts_s, strict=True):
         server.idle = (spent_s := server.clocks_s() - start_s) / spent_s[0]
-    for tokens, requests in WORK.items():
+    for tokens, *load in WORK:
         rounds = [
-            [await server.cost_s(tokens, requests) for server in servers.values()]
+            [await server.cost_s(tokens, *load) for server in servers.values()]
             for _ in range(ROUNDS)
         ]
         for name, (length, total, proxy) in zip(servers, 1e3 * np.median(rounds, 0), strict=True):
