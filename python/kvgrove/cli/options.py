@@ -12,6 +12,7 @@ from kvgrove.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
+    from kvgrove.connector.nixl.connector import NixlConnector
     from kvgrove.engine.engine import Engine
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -52,6 +53,21 @@ def declare_model(add: Callable[..., object]) -> None:
         "-q",
         metavar="int8",
         help="round the weights at load, on the CPU (default: as the checkpoint has them)",
+    )
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="divide the model and its cache among so many GPUs, or processes on the CPU",
+    )
+    add(
+        "--distributed-timeout-seconds",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="fail if one of those does not answer for so long (default: %(default)s)",
     )
     add("--deterministic", action="store_true", help="give the same bits whatever else runs")
     add("--enforce-eager", action="store_true", help="on a GPU, capture no CUDA graphs")
@@ -111,6 +127,7 @@ def load_engine(
     cache: CacheConfig,
     scheduler: SchedulerConfig,
     adapters: AdapterConfig,
+    connector: NixlConnector | None = None,
 ) -> Engine:
     # These load torch, which `--help` must not wait for.
     from transformers.utils import logging
@@ -135,6 +152,8 @@ def load_engine(
         language_model_only=args.language_model_only,
         deterministic=args.deterministic,
         quantization=_quantization(args.quantization),
+        tensor_parallel_size=args.tensor_parallel_size,
+        distributed_timeout_s=args.distributed_timeout_seconds,
         tokenizer=args.tokenizer,
         processor_kwargs=args.mm_processor_kwargs,
         chat_template=args.chat_template,
@@ -143,6 +162,7 @@ def load_engine(
         cache=cache,
         scheduler=scheduler,
         stores=stores,
+        connector=connector,
         adapters=adapters,
         speculative=NGramDraft(**draft_options) if args.draft == "ngram" else draft_model,
         cuda_graphs=() if args.enforce_eager else None,

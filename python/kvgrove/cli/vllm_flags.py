@@ -34,11 +34,9 @@ _TUNING_VALUES = """--all2all-backend --attention-backend --attention-config,-ac
 --uvicorn-log-level"""
 
 _REFUSED = {
-    "--tensor-parallel-size,-tp --pipeline-parallel-size,-pp --nnodes": (
-        "a model runs on one device",
-        "1",
-    ),
-    "--cpu-offload-gb": ("a model runs on one device", "0"),
+    "--pipeline-parallel-size,-pp": ("use --tensor-parallel-size", "1"),
+    "--nnodes": ("an engine's ranks are on one machine", "1"),
+    "--cpu-offload-gb": ("all weights stay on the devices", "0"),
     "--tokenizer-mode --load-format --config-format --model-impl --runner --convert": (
         "models load as transformers loads a causal language model",
         "auto",
@@ -49,7 +47,7 @@ _REFUSED = {
         "the command loads no plugins",
         None,
     ),
-    "--kv-transfer-config": ("engines share blocks through --store", None),
+    "--kv-transfer-config": ("use --kv-role, or share blocks through --store", None),
     "--kv-events-config": ("use --kv-events", None),
     "--limit-mm-per-prompt": ("the limits are fixed; --language-model-only turns images off", None),
     "--allowed-local-media-path": ("the server reads no path: send images as data URLs", None),

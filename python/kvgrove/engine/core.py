@@ -4,14 +4,19 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import Any
 
 import anyio
 
 from kvgrove.cache.manager import KVCacheManager
 from kvgrove.config import AdapterConfig, SchedulerConfig
 from kvgrove.connector.base import KVConnector
+from kvgrove.connector.nixl.base import KVTransfer, asks_for_transfer
+from kvgrove.connector.nixl.connector import NixlConnector
+from kvgrove.connector.nixl.decode import Decoder
+from kvgrove.connector.nixl.prefill import Prefiller
 from kvgrove.connector.scheduler import ConnectorScheduler
 from kvgrove.connector.worker import ConnectorGuard, ConnectorWorker
 from kvgrove.engine.output_processor import OutputCollector, OutputProcessor
@@ -22,6 +27,8 @@ from kvgrove.lora.manager import PeftCacheManager
 from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.outputs import EngineStats
+from kvgrove.parallel.model import ParallelModel
+from kvgrove.parallel.runner import ParallelRunner
 from kvgrove.request import Request
 from kvgrove.resources.base import ResourceManager
 from kvgrove.resources.managers import StateResourceManager
@@ -64,7 +71,7 @@ class EngineCore:
         *,
         executor: Executor,
         weights: WeightsManager,
-        connector: KVConnector | None,
+        connector: KVConnector | NixlConnector | None,
         adapters: AdapterConfig,
         proposer: Proposer | None,
         user_resources: ResourceManager,
@@ -78,10 +85,22 @@ class EngineCore:
 
         self._was_idle = True
         self.executor = executor
+        self.connector = connector
+        self._transfer: KVTransfer | None = None
+        self._transfer_executor = Executor(cache.device)
+        if isinstance(connector, NixlConnector):  # It has no part in a forward pass.
+            kind = Prefiller if connector.role == "prefill" else Decoder
+            self._transfer = kind(connector, cache, self._transfer_executor.submit)
+            connector = None
+        self._failure: Exception | None = None
+        self._ranks = model.group if isinstance(model, ParallelModel) else None
+        if self._ranks is not None:  # An engine that is never entered is never closed either.
+            self._ranks.release_with(self)
+        runner_type: Any = ParallelRunner if self._ranks else ModelRunner
         self._guard = connector_worker = connector_scheduler = None
         if connector is not None:
             self._guard = ConnectorGuard(connector)
-            connector_worker = ConnectorWorker(self._guard, cache.pool)
+            connector_worker = ConnectorWorker(self._guard, cache.pool, runner_type.step_type)
             connector_worker.register()
             connector_scheduler = ConnectorScheduler(
                 self._guard, cache, connector_worker, self.executor.submit
@@ -105,7 +124,7 @@ class EngineCore:
         sampler = Sampler(
             tokenizer, cache.device, config.max_step_tokens, keeps_answers=proposer is not None
         )
-        self.runner = ModelRunner(
+        self.runner: ModelRunner = runner_type(
             model, cache.pool, sampler, graphs, self.speculator, connector_worker
         )
         self.adapters = PeftCacheManager(
@@ -119,7 +138,7 @@ class EngineCore:
             self._resources.register_resource_manager("state_slots", slots)
         self._resources.register_resource_manager("peft_cache", self.adapters)
         self.kv = KVManager(cache)
-        self._loader = KVLoader(cache.core, connector_scheduler)
+        self._loader = KVLoader(cache.core, connector_scheduler, self._transfer)
         self._builder = BatchBuilder(
             cache.core,
             self.kv,
@@ -128,6 +147,7 @@ class EngineCore:
             draft_limits,
             self.adapters,
             connector_scheduler,
+            self._transfer,
         )
         self.scheduler = Scheduler(
             config,
@@ -155,18 +175,23 @@ class EngineCore:
 
     async def run(self) -> None:
         """Run steps until `close` is called. Then fail what remains, and flush the cache."""
-        cause = None
         try:
             end_openmp_pool()
+            if self._ranks is not None:  # A rank may end while no step runs.
+                loop = asyncio.get_running_loop()
+                self._ranks.watch(lambda error: loop.call_soon_threadsafe(self._fail, error))
             await self._run_steps()
         except Exception as error:
             _log.exception("the engine's loop failed")
-            cause = error
+            self._failure = self._failure or error
         finally:
             self.is_closing = True
-            await self._shut_down(cause)
+            await self._shut_down(self._failure)
 
-    async def capture_graphs(self) -> None:
+    async def warm_up(self) -> None:
+        """Open the connection to other engines, and capture the CUDA graphs."""
+        if self._transfer is not None:
+            await self._transfer.open()
         for graphs in self._all_graphs:
             if warning := await self.executor.submit(graphs.capture_all):
                 _log.warning(warning)
@@ -193,6 +218,27 @@ class EngineCore:
     def close(self) -> None:
         self.is_closing = True
         self.scheduler.wakeup.notify()
+
+    def attach_transfer(self, request: Request, params: Mapping[str, Any] | None) -> None:
+        """Give a new request its `kv_transfer_params`, or raise if this engine cannot meet them."""
+        transfer = self._transfer
+        if asks_for_transfer(params, transfer.connector.role if transfer else None):
+            assert transfer is not None
+            assert params is not None
+            transfer.add(request, params)
+
+    def closed_error(self, subject: str = "the engine") -> EngineClosedError:
+        if self._failure is None:
+            return EngineClosedError(f"{subject} is closed")
+        error = EngineClosedError(f"{subject} is closed, since it failed with {self._failure!r}")
+        error.__cause__ = self._failure
+        return error
+
+    def _fail(self, error: Exception) -> None:
+        if not self.is_closing:
+            _log.error("the engine has failed: %s", error)
+            self._failure = error
+            self.close()
 
     async def add(
         self, request: Request, adapter: str | None, wait: bool, is_streamed: bool
@@ -313,6 +359,8 @@ class EngineCore:
         self.scheduler.preempt_all(keep_kv=True)
         self._deliver()
         await self._loader.drain()
+        if self._transfer is not None:
+            await self._transfer.release_memory()
         await self._cache.core.tiers.release_memory()
 
     async def _shut_down(self, cause: Exception | None) -> None:
@@ -334,6 +382,9 @@ class EngineCore:
             await self._loader.drain()
         finally:
             try:
+                if self._transfer is not None:
+                    await self._transfer.close()
+                await self._transfer_executor.close()
                 await self.executor.close()
                 for graphs in self._all_graphs:
                     graphs.forget()
@@ -354,7 +405,7 @@ class EngineCore:
 
     def _require_open(self) -> None:
         if self.is_closing:
-            raise EngineClosedError("the engine is closed")
+            raise self.closed_error()
 
 
 def _default_scored_tokens(model: Model, device_type: str) -> int:

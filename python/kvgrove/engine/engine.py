@@ -19,6 +19,7 @@ from kvgrove.cache.manager import KVCacheManager
 from kvgrove.cache.retention import Retention
 from kvgrove.config import AdapterConfig, CacheConfig, SchedulerConfig
 from kvgrove.connector.base import KVConnector
+from kvgrove.connector.nixl.connector import NixlConnector
 from kvgrove.engine.core import EngineCore
 from kvgrove.engine.input_processor import InputProcessor, Prompt, conversation_id
 from kvgrove.engine.memory_profile import divide_memory, needs_trial
@@ -34,6 +35,9 @@ from kvgrove.models.protocol import Model
 from kvgrove.models.tokenizer import Tokenizer
 from kvgrove.models.wrappers import without_autocast
 from kvgrove.outputs import EngineStats, Result, Score
+from kvgrove.parallel.loader import model_loader
+from kvgrove.parallel.model import ParallelModel
+from kvgrove.parallel.pool import cache_type
 from kvgrove.params import BeamSearch, Sampling
 from kvgrove.request import Request
 from kvgrove.resources.base import BaseResourceManager, ResourceManager
@@ -82,7 +86,7 @@ class Engine:
         cache: CacheConfig | None = None,
         scheduler: SchedulerConfig | None = None,
         stores: Iterable[Store] = (),
-        connector: KVConnector | None = None,
+        connector: KVConnector | NixlConnector | None = None,
         adapters: AdapterConfig | None = None,
         speculative: NGramDraft | ModelDraft | None = None,
         resources: Resources = (),
@@ -115,7 +119,8 @@ class Engine:
         self._input_processor = InputProcessor(
             model, self._tokenizer, self.generation_config, scheduler, clock, self._run_in_runner
         )
-        if needs_trial(cache, device := resolve_device(device)):
+        device = resolve_device(device)
+        if needs_trial(cache, device) and not isinstance(model, ParallelModel):
             drafts = NGramDraft() if proposer else None  # It has the graphs of any proposer.
             cache, adapters = divide_memory(
                 partial(Engine, model, speculative=drafts, cuda_graphs=graph_sizes),
@@ -127,7 +132,7 @@ class Engine:
                 adapters=adapters,
                 has_stores=bool(stores),
             )
-        self._cache = KVCacheManager(
+        self._cache = cache_type(model)(
             model.layers,
             cache,
             device=device,
@@ -166,6 +171,8 @@ class Engine:
         language_model_only: bool = False,
         deterministic: bool = False,
         quantization: str | None = None,
+        tensor_parallel_size: int = 1,
+        distributed_timeout_s: float = 120.0,
         tokenizer: Any = None,
         processor: Any = None,
         processor_kwargs: Mapping[str, Any] | None = None,
@@ -175,7 +182,7 @@ class Engine:
         cache: CacheConfig | None = None,
         scheduler: SchedulerConfig | None = None,
         stores: Iterable[Store] = (),
-        connector: KVConnector | None = None,
+        connector: KVConnector | NixlConnector | None = None,
         adapters: AdapterConfig | None = None,
         speculative: NGramDraft | ModelDraft | None = None,
         resources: Resources = (),
@@ -194,43 +201,48 @@ class Engine:
         `language_model_only` leaves out the vision tower of an image-text model. Otherwise
         images go through `processor`, by default the checkpoint's, with `processor_kwargs`.
 
+        `tensor_parallel_size` divides the model and its cache among so many processes. The engine
+        fails if one of them ends, or does not answer within `distributed_timeout_s`.
+
         `revision` is a branch, a tag or a commit on the hub. `chat_template` is a Jinja template
         or its file, in place of the tokenizer's. The parsers name the formats of tool calls and
         of reasoning, as in vLLM, for a model whose chat template does not show them.
         """
         _check_configs(cache, scheduler, adapters)  # Before the load, which may take minutes.
-        stores = checks.items("stores", stores)
-        model, tokenizer = load_pretrained(
-            name_or_folder,
-            revision=revision,
-            device=device,
-            dtype=dtype,
-            share_weights=share_weights,
-            model_id=model_id,
-            is_stored=bool(stores) or connector is not None,
-            language_model_only=language_model_only,
-            deterministic=deterministic,
-            quantization=quantization,
-            tokenizer=tokenizer,
-            processor=processor,
-            processor_kwargs=processor_kwargs,
-            chat_template=chat_template,
-            tool_call_parser=tool_call_parser,
-            reasoning_parser=reasoning_parser,
-        )
-        return cls(
-            model,
-            tokenizer=tokenizer,
-            cache=cache,
-            scheduler=scheduler,
-            stores=stores,
-            connector=connector,
-            adapters=adapters,
-            speculative=speculative,
-            resources=resources,
-            cuda_graphs=cuda_graphs,
-            clock=clock,
-        )
+        stores, cuda_graphs = checks.items("stores", stores), checked_sizes(cuda_graphs)
+        with model_loader(tensor_parallel_size, distributed_timeout_s, cuda_graphs) as load:
+            model, tokenizer = load_pretrained(
+                load,
+                name_or_folder,
+                revision=revision,
+                device=device,
+                dtype=dtype,
+                share_weights=share_weights,
+                model_id=model_id,
+                is_stored=bool(stores) or connector is not None,
+                language_model_only=language_model_only,
+                deterministic=deterministic,
+                quantization=quantization,
+                tokenizer=tokenizer,
+                processor=processor,
+                processor_kwargs=processor_kwargs,
+                chat_template=chat_template,
+                tool_call_parser=tool_call_parser,
+                reasoning_parser=reasoning_parser,
+            )
+            return cls(
+                model,
+                tokenizer=tokenizer,
+                cache=cache,
+                scheduler=scheduler,
+                stores=stores,
+                connector=connector,
+                adapters=adapters,
+                speculative=speculative,
+                resources=resources,
+                cuda_graphs=cuda_graphs,
+                clock=clock,
+            )
 
     async def __aenter__(self) -> Self:
         if self._task is not None:
@@ -239,7 +251,7 @@ class Engine:
         # the engine can be entered in one task and left in another.
         self._task = running_loop().create_task(self._core.run(), name="kvgrove engine")
         try:
-            await self._core.capture_graphs()
+            await self._core.warm_up()
         except BaseException:
             await self.__aexit__()
             raise
@@ -264,6 +276,10 @@ class Engine:
     @property
     def adapters(self) -> PeftCacheManager:
         return self._core.adapters
+
+    @property
+    def connector(self) -> KVConnector | NixlConnector | None:
+        return self._core.connector
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -305,6 +321,7 @@ class Engine:
         conversation: str | None = None,
         wait: bool = True,
         partial_reuse: bool = True,
+        kv_transfer_params: Mapping[str, Any] | None = None,
     ) -> Result:
         """Answer text, token ids, messages or a `Chat`. Cancelling the call frees what it holds.
 
@@ -317,10 +334,12 @@ class Engine:
         with `wait=False` raises `QueueFullError`.
 
         `conversation` names the conversation of which this is a turn, for `end_conversation`.
+        `kv_transfer_params` pass the prompt's blocks between engines with a `NixlConnector`.
         """
         request = await self._input_processor.process(
             prompt, decoding, salt, retention, urgency, tenant, partial_reuse, conversation
         )
+        self._core.attach_transfer(request, kv_transfer_params)
         async with self._submitted(request, adapter, wait, is_streamed=False) as collector:
             return await collector.result()
 
@@ -338,11 +357,13 @@ class Engine:
         conversation: str | None = None,
         wait: bool = True,
         partial_reuse: bool = True,
+        kv_transfer_params: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[Stream]:
         """Like `generate`, but give the answer as deltas. Leaving the block ends the request."""
         request = await self._input_processor.process(
             prompt, decoding, salt, retention, urgency, tenant, partial_reuse, conversation
         )
+        self._core.attach_transfer(request, kv_transfer_params)
         async with self._submitted(request, adapter, wait, is_streamed=True) as collector:
             yield Stream(collector)
 
@@ -490,7 +511,7 @@ class Engine:
         if self._task is None:
             raise EngineClosedError("the engine has not started: use it in an `async with`")
         if self._core.is_closing:
-            raise EngineClosedError("the engine is closed")
+            raise self._core.closed_error()
         self._require_own_loop()
 
     def _require_own_loop(self) -> None:

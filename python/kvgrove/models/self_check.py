@@ -43,12 +43,15 @@ _EAGER_IN_FLOAT32 = "kvgrove_reference"
 
 
 def check_against_stock(
-    model: TransformersModel, stock: "PreTrainedModel", uncast: "PreTrainedModel | None"
+    model: TransformersModel,
+    stock: "PreTrainedModel",
+    uncast: "PreTrainedModel | None",
+    run_paged: Callable[[TransformersModel, torch.Tensor], torch.Tensor] | None = None,
 ) -> None:
     """Raise `UnsupportedModelError` unless `model` gives stock logits, rounding aside.
 
     Fused layers that do not are dropped, since the module's own code still may, unless the
-    model must be deterministic.
+    model must be deterministic. `run_paged` stands in for `paged_logits`.
     """
     generator = torch.Generator().manual_seed(0)
     shape = len(_CUTS), min(_LENGTH, model.max_context or _LENGTH)
@@ -72,7 +75,7 @@ def check_against_stock(
 
     def compare_paged() -> None:
         with model.packed.keeping_reads():
-            logits = _paged_logits(model, tokens).cpu()
+            logits = (run_paged or paged_logits)(model, tokens).cpu()
         # With 8-bit weights every linear layer rounds its inputs.
         parts = _leaves(stock) if model.packed.is_int8 else [stock.get_input_embeddings()]
         compare_logits(
@@ -121,7 +124,7 @@ def _errors(logits: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
     return (logits - stock).std(dim=-1) / stock.std(dim=-1).clamp(min=torch.finfo().tiny)
 
 
-def _paged_logits(model: TransformersModel, tokens: torch.Tensor) -> torch.Tensor:
+def paged_logits(model: TransformersModel, tokens: torch.Tensor) -> torch.Tensor:
     rows = len(_CUTS)
     # A window may span a block more than its length needs.
     config = CacheConfig(max_tokens=32 * rows, state_slots=2 * rows, reuse=False)

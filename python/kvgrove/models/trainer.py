@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -114,10 +114,17 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
     return pairs if is_streamed(pairs) else [_gathered(pair) for pair in pairs]
 
 
-def require_same_base(source: torch.nn.Module, target: torch.nn.Module, is_int8: bool) -> None:
+def require_same_base(
+    source: torch.nn.Module,
+    target: torch.nn.Module,
+    is_int8: bool,
+    read: Callable[[str], torch.Tensor] | None,
+) -> None:
     """Refuse a live adapter whose layers have other base weights, judging by their first rows.
 
     Sharded and quantized weights, and those that hold a merged adapter, cannot be compared.
+    `read` fetches a weight of a `target` that has only shapes. That is slow, so only one layer is
+    compared then.
     """
     ours = dict(target.named_parameters(remove_duplicate=False))
     for path, layer in peft_layers.peft_layers(source).items():
@@ -134,6 +141,7 @@ def require_same_base(source: torch.nn.Module, target: torch.nn.Module, is_int8:
         coarser = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         is_rounded_twice = dtypes == {torch.float16, torch.bfloat16}
         tolerance = torch.finfo(coarser).eps if is_rounded_twice else 1e-5
+        own = read(name) if read else own
         own, theirs = (weight.detach()[0].to("cpu", coarser) for weight in (own, theirs))
         rounding = float(theirs.abs().max()) / 127 if is_int8 else 0.0
         if not torch.allclose(own, theirs, rtol=tolerance, atol=1e-7 + rounding):
@@ -142,6 +150,8 @@ def require_same_base(source: torch.nn.Module, target: torch.nn.Module, is_int8:
                 "model with its adapter enabled, that would count twice: make or update the engine "
                 "inside disable_adapter(). For another base, load the adapter's saved folder"
             )
+        if read:
+            return
 
 
 def _require_same_settings(source: torch.nn.Module, target: torch.nn.Module) -> None:
