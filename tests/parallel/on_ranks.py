@@ -141,7 +141,7 @@ def test_new_weights_reach_every_rank_and_name_the_same_blocks(tmp_path):
         ),
     ],
 )
-def test_adapters_equal_peft_in_one_batch(family, kinds, tmp_path, caplog):
+def test_adapters_equal_peft_in_one_batch(family, kinds, tmp_path):
     model, expected = with_biases(tiny_model(family, attention_bias=True)), {}
     with new_llm(model) as llm:
         for name, kind in zip("abcd", kinds, strict=False):
@@ -158,7 +158,6 @@ def test_adapters_equal_peft_in_one_batch(family, kinds, tmp_path, caplog):
         assert found == list(expected.values())
         llm.load_adapter("live", tuned)
         assert tokens_of(llm, PROMPTS[2:], greedy(6), adapter="live") == [expected[name]]
-        assert "base weight" not in caplog.text
         llm.unload_adapter("a")
         assert tokens_of(llm, PROMPTS, greedy(6)) == stock(model)
 

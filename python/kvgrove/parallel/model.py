@@ -28,7 +28,7 @@ class ShardModel(TransformersModel):
     def __init__(
         self, rank: Rank, found: ModelProbe, digest: ModelDigest, model_id: str | None
     ) -> None:
-        super().__init__(rank.module, found, digest, None, model_id, rank.module, False, False)
+        super().__init__(rank.module, found, None, digest, None, model_id, rank.module, False, False)
         self.plan = rank.plan
         self.own_layers = found.layers
         """What each layer stores on one rank."""
