@@ -2,6 +2,7 @@
 
 import asyncio
 
+import peft
 import pytest
 import torch
 
@@ -17,8 +18,9 @@ from tests.disaggregation.support import (
     until_free,
     whole_blocks,
 )
+from tests.images.tiny import picture, stock_answers, tiny_image_model, tiny_processor, user
 from tests.support import greedy, random_tokens
-from tests.tiny import stock_greedy
+from tests.tiny import stock_greedy, tiny_model
 
 PROMPT = random_tokens(101, 0)
 
@@ -130,3 +132,33 @@ async def test_transfers_go_on_after_the_memory_was_released():
         prompt = random_tokens(70, 1)
         result = await decode(decoder, prompt, await prefill(prefiller, prompt))
         assert result.outputs[0].token_ids == stock_greedy(model_of("llama"), prompt, 6)
+
+
+async def test_an_adapters_blocks_go_to_the_same_adapter_under_any_name():
+    config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny_model("llama"), config).eval()
+    async with pair() as (prefiller, decoder):
+        await prefiller.load_adapter("a", adapted)
+        await decoder.load_adapter("b", adapted)
+        params = await prefill(prefiller, PROMPT, adapter="a")
+        result = await decode(decoder, PROMPT, params, adapter="b")
+        assert result.outputs[0].token_ids == stock_greedy(adapted, PROMPT, 6)
+
+
+async def test_an_images_blocks_go_only_to_the_same_image():
+    """An image's tokens all see each other here, so no step can end inside one."""
+    model, processor = tiny_image_model("gemma3"), tiny_processor("gemma3")
+    question = "What is on it? Answer in a sentence that is longer than a block."
+    async with pair(model, processor=processor) as (prefiller, decoder):
+        for sent, asked, reason in [
+            (user(picture(1), question), None, None),
+            (user("Look at what I have found in the garden today.", picture(2)), None, None),
+            (user(picture(3), question), user(picture(4), question), "another prompt"),
+        ]:
+            params, chat = await prefill(prefiller, [sent]), [asked or sent]
+            result = await decoder.generate(chat, greedy(4), kv_transfer_params=params)
+            assert [result.outputs[0].token_ids] == stock_answers(model, processor, chat, 4)
+            if reason:
+                assert reason in result.kv_transfer_error
+            else:
+                assert result.cached_tokens == params["remote_num_tokens"] > 0
