@@ -91,8 +91,14 @@ def process_id(_pool):
 def weight_bytes(_pool=None):
     """Count the bytes of all parameters in this process that have any."""
     gc.collect()
-    weights = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)]
-    return sum(each.nbytes for each in weights if not each.is_meta and any(each.stride()))
+    weights = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    weights = [each for each in weights if isinstance(each, torch.nn.Parameter)]
+    return sum(each.nbytes for each in weights if not each.is_meta and _has_elements(each))
+
+
+def _has_elements(weight):
+    """A placeholder has one, and a packed weight keeps them elsewhere."""
+    return type(weight) is not torch.nn.Parameter or any(weight.stride())
 
 
 def kv_bytes(pool):

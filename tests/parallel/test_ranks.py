@@ -56,6 +56,7 @@ def hooked():
         ("llama", {"size": 3}, kg.UnsupportedModelError, "4 attention heads"),
         ("llama", {"distributed_timeout_s": 0}, kg.InvalidArgumentError, "distributed_timeout_s"),
         ("llama", {"deterministic": True}, kg.InvalidArgumentError, "deterministic"),
+        ("llama", {"quantization": "int8"}, kg.InvalidArgumentError, "quantization"),
         ("llama", {"share_weights": True}, kg.InvalidArgumentError, "share_weights"),
         ("llama", {"cuda_graphs": [1]}, kg.InvalidArgumentError, "CUDA graphs"),
         ("gpt2", {}, kg.UnsupportedModelError, "no plan"),

@@ -43,6 +43,16 @@ def plan(tmp_path, capsys):
     return run
 
 
+@pytest.mark.parametrize("ranks", ["2", "4"])
+def test_ranks_divide_the_heads_until_each_has_one(plan, ranks):
+    found = json.loads(plan("llama", "--memory", "1MiB", "-tp", ranks, "--json")[1])
+    assert found["token_bytes"] == [{"from_length": 0, "bytes": 128}]
+    assert (found["max_length"], found["tensor_parallel_size"]) == (8192, int(ranks))
+    code, _, error = plan("llama", "--memory", "1MiB", "-tp", "3")
+    assert code
+    assert "4 attention heads" in error
+
+
 def test_full_attention_grows_evenly(plan):
     found = json.loads(plan("llama", "--memory", "1MiB", "--json")[1])
     assert found["token_bytes"] == [{"from_length": 0, "bytes": 256}]
@@ -62,6 +72,13 @@ def test_full_attention_grows_evenly(plan):
 def test_flags_change_the_size(plan, flags, size):
     found = json.loads(plan("llama", "--memory", "1MiB", "--lengths", "1k", "--json", *flags)[1])
     assert [row["sequence_bytes"] for row in found["rows"]] == [size]
+
+
+def test_quantization_shows_what_the_weights_take(plan):
+    found = json.loads(plan("llama", "--memory", "1MiB", "--quantization", "int8", "--json")[1])
+    sizes = re.search(r"take ([\d.]+) KiB with int8, and ([\d.]+) KiB without", found["notes"][-1])
+    assert 0.5 < float(sizes[1]) / float(sizes[2]) < 0.7
+    assert found["token_bytes"] == [{"from_length": 0, "bytes": 256}]
 
 
 def test_windows_stop_growing(plan):

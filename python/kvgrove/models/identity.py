@@ -68,10 +68,10 @@ class ModelDigest:
         suffix: str = "",
         read: Callable[[str], torch.Tensor] | None = None,
     ) -> None:
-        self._read = read
+        self.read = read
         self._module = module
         self._name = name
-        self._suffix = suffix
+        self.suffix = suffix
         self._checkpoint_id: str | None = None
         self._lock = threading.Lock()
 
@@ -82,8 +82,8 @@ class ModelDigest:
 
     def __call__(self) -> str:
         with self._lock:
-            self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module, self._read)
-            return self._checkpoint_id + self._extension + self._suffix
+            self._checkpoint_id = self._checkpoint_id or checkpoint_id(self._module, self.read)
+            return self._checkpoint_id + self._extension + self.suffix
 
     def reset(self, checkpoint: str | None = None) -> None:
         """Note that the weights have changed, and which `checkpoint` they are if that is known."""
