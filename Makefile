@@ -38,6 +38,7 @@ test-models: build
 # Two and four ranks, every tiny family, and ranks that hang or are killed.
 test-ranks: build
 	$(BIN)/pytest tests/parallel/every_case.py
+	KVGROVE_LONG_TESTS=1 $(BIN)/pytest tests/disaggregation/test_ranks.py
 
 # lm-eval and guidellm against a real server, with a downloaded model.
 test-harnesses: build $(HARNESSES)/installed
