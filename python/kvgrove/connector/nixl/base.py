@@ -92,7 +92,10 @@ class KVTransfer:
         """Take note of the step that has been reserved for them."""
 
     def release(self, request: Request) -> None:
-        """Take note that a request has been preempted or has ended, before its blocks are freed."""
+        """Take note that a request has been preempted or has ended, before its blocks are freed.
+
+        For a request that has ended, a second call may follow once they are.
+        """
 
     def free_blocks(self) -> bool:
         """Give up some blocks for a request that finds no room. Return whether there were any."""
