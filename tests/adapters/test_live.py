@@ -27,6 +27,8 @@ KINDS = {
     "experts": ("qwen2_moe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
 }
 
+ONLY_EXPERTS = KINDS["experts"][1] | {"target_modules": []}
+
 
 def move(model):
     for weight in model.parameters():
@@ -123,18 +125,40 @@ async def test_what_a_folder_could_not_say_is_refused():
         assert engine.adapters.names == []
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_adapter_that_would_count_twice_is_refused(dtype):
-    model = trained(tiny_model("llama"), lora())
-    with kg.LLM.from_pretrained(model, dtype=dtype) as llm:
+@pytest.mark.parametrize(
+    ("family", "targets", "dtype", "quantization"),
+    [
+        ("llama", {}, torch.float32, None),
+        ("llama", {}, torch.bfloat16, None),
+        ("llama", {}, torch.bfloat16, "int8"),
+        ("gpt2", {"target_modules": ["c_attn"]}, torch.float32, None),
+        ("gpt2", {"target_modules": ["c_attn"]}, torch.float32, "int8"),
+        ("qwen2_moe", ONLY_EXPERTS, torch.float32, None),
+        ("gpt_oss", ONLY_EXPERTS, torch.float32, None),
+        ("gpt_oss", ONLY_EXPERTS, torch.float32, "int8"),
+    ],
+)
+def test_an_adapter_that_would_count_twice_is_refused(family, targets, dtype, quantization):
+    model = trained(tiny_model(family), lora(**targets))
+    with kg.LLM.from_pretrained(model, dtype=dtype, quantization=quantization) as llm:
         with pytest.raises(kg.UnsupportedAdapterError, match="count twice"):
             llm.load_adapter("policy", model)
+        assert llm.adapters.names == []
         with model.disable_adapter():
             llm.update_weights(named_tensors=model)
         for _ in range(2):
             llm.load_adapter("policy", model)
             (result,) = llm.generate([PROMPT], greedy(1), adapter="policy", progress=False)
         assert result.adapter_id == llm.adapters.keys["policy"]
+
+
+def test_an_8_bit_engine_knows_its_base_in_a_coarser_dtype():
+    stock = tiny_model("llama")
+    with kg.LLM.from_pretrained(stock, quantization="int8") as llm:
+        llm.load_adapter("policy", trained(stock.bfloat16(), lora(target_modules="all-linear")))
+        with pytest.raises(kg.UnsupportedAdapterError, match="not the adapter's base"):
+            llm.load_adapter("other", trained(tiny_model("llama", seed=1).bfloat16(), lora()))
+        assert llm.adapters.names == ["policy"]
 
 
 def test_an_engine_that_runs_the_layers_of_peft_says_so():

@@ -149,6 +149,18 @@ async def test_adapters_apply_to_the_rounded_model(config, tmp_path):
     assert distance(ours, oracle) < min(0.1, distance(ours, base) / 3)
 
 
+async def test_an_adapters_copy_of_the_base_embeddings_is_dropped(tmp_path):
+    stock, new = (tiny_model("llama", seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    train_adapter(stock, tmp_path / "with", save_embedding_layers=True)
+    train_adapter(stock, tmp_path / "without")
+    async with int8_engine(stock) as engine:
+        for name in "with", "without":
+            await engine.load_adapter(name, tmp_path / name)
+        await engine.update_weights(new)
+        ours = await logprobs(engine, adapter="with")
+        assert ours.equal(await logprobs(engine, adapter="without"))
+
+
 async def test_a_store_keeps_rounded_and_unrounded_blocks_apart(tmp_path):
     # With a cast, stores know both engines by the same weights.
     stock, hits = tiny_model("llama").bfloat16(), []

@@ -446,8 +446,8 @@ class Engine:
         It replaces any of that name, on which earlier requests finish. A failure changes nothing.
         """
         self._require_running()
-        await self.adapters.load(checks.instance("name", name, str), folder)
         self._weights.check_base_of(folder)
+        await self.adapters.load(checks.instance("name", name, str), folder)
 
     async def unload_adapter(self, name: str) -> None:
         """Forget a name at once. The adapter's memory goes when its last request ends."""

@@ -17,6 +17,7 @@ from kvgrove.lora.names import ModuleTensors
 from kvgrove.lora.targets import Targets, is_router
 from kvgrove.lora.weights import Weights
 from kvgrove.models.lora import Factors, Override, TokenRows
+from kvgrove.models.packed_weight import holds
 from kvgrove.models.quantized_layers import is_quantized
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
@@ -269,7 +270,7 @@ class Converter:
         """Return whether to keep a base weight. PEFT saves the embeddings, changed or not."""
         if self._saved_names is not None:
             return f"{path}.{key}" in self._saved_names
-        return not tensor.equal(getattr(self._targets.parts[path], key).cpu())
+        return not holds(getattr(self._targets.parts[path], key), tensor)
 
     def _require_complete(self) -> None:
         """Refuse an adapter that lacks weights which its config promises for this model."""

@@ -139,6 +139,7 @@ class PackedWeights:
         may_replace: bool,
     ) -> None:
         packed = PackedWeight.in_matrices(weight, matrices, part, is_transposed)
+        packed.is_rounded = id(weight) in self._rounded
         if self._replaces and may_replace and not isinstance(weight, PackedWeight):
             with suppress(RuntimeError):  # Something holds a view of it, and would miss updates.
                 torch.utils.swap_tensors(weight, packed)  # Ties and copies of the module follow.

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
-from kvgrove._native import CpuLinear
+from kvgrove._native import CpuLinear, cpu_isas
 
 _NEED_NO_VALUES = {
     *("shape", "dtype", "device", "layout", "ndim", "itemsize", "nbytes", "requires_grad", "grad"),
@@ -33,6 +33,9 @@ class PackedWeight(torch.Tensor):
     matrices: Sequence[CpuLinear]
     part: int
     is_transposed: bool
+
+    is_rounded = False
+    """Whether the matrices have 8 bits for each value."""
 
     keeps_reads = False
     """Whether to keep the dense values when they are next read, because each step reads them."""
@@ -81,6 +84,19 @@ class PackedWeight(torch.Tensor):
         flat = np.ascontiguousarray(indices.numpy().reshape(-1), np.int64)
         rows = as_rows(self.matrices[0].rows(self.part, flat), self.dtype)
         return rows.view(*indices.shape, rows.shape[1])
+
+    def first_outputs(self) -> torch.Tensor:
+        """Return the first output's weights in each matrix, as `[matrices, inputs]`."""
+        first = np.zeros(1, np.int64)
+        return torch.cat([as_rows(one.rows(self.part, first), self.dtype) for one in self.matrices])
+
+    def round_like(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return what would be kept of `[outputs, inputs]`, if they were some of its weights."""
+        if not self.is_rounded:
+            return rows
+        threads = torch.get_num_threads()
+        matrix = CpuLinear([(rows.to(self.dtype), None)], cpu_isas()[0], threads, is_int8=True)
+        return as_rows(matrix.weight(0, threads), self.dtype)
 
     def by_expert(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """Multiply each run of rows by its expert. Rows after the last run give zeros."""
@@ -140,6 +156,14 @@ class PackedWeight(torch.Tensor):
 def unpacked(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor that has memory of its own, packed or not."""
     return tensor.unpack() if isinstance(tensor, PackedWeight) else tensor
+
+
+def holds(weight: torch.Tensor, value: torch.Tensor) -> bool:
+    """Say whether a weight, packed or not, is what it would be if it were given `value`."""
+    if isinstance(weight, PackedWeight) and weight.is_rounded:
+        own, value = (each.mT if weight.is_transposed else each for each in (weight, value))
+        return weight.round_like(value.flatten(0, -2)).equal(own.flatten(0, -2))
+    return value.equal(weight.cpu())
 
 
 def as_rows(bits: "NDArray[np.integer[Any]]", dtype: torch.dtype) -> torch.Tensor:

@@ -12,6 +12,7 @@ from kvgrove.errors import InvalidArgumentError, UnsupportedAdapterError, Unsupp
 from kvgrove.models import peft_layers, wrappers
 from kvgrove.models.hooks import forward_hooks
 from kvgrove.models.identity import is_plain
+from kvgrove.models.packed_weight import PackedWeight
 from kvgrove.models.quantized_layers import has_library_forward, has_quantized_layers
 from kvgrove.models.weights import is_streamed
 from kvgrove.models.wrappers import Unwrapper
@@ -116,30 +117,47 @@ def read_weights(source: object, target: torch.nn.Module) -> Iterable[tuple[str,
 def require_same_base(source: torch.nn.Module, target: torch.nn.Module) -> None:
     """Refuse a live adapter whose layers have other base weights, judging by their first rows.
 
-    Sharded and quantized weights, and those that hold a merged adapter, cannot be compared.
+    Sharded weights, quantized layers and those that hold a merged adapter cannot be compared.
     """
     ours = dict(target.named_parameters(remove_duplicate=False))
     for path, layer in peft_layers.peft_layers(source).items():
         if not wrappers.is_a(layer, "peft.LoraLayer") or layer.merged:
             continue
-        name = wrappers.plain_name(f"{path}.weight")
-        theirs: Any = getattr(layer.get_base_layer(), "weight", None)
+        parameter = vars(layer).get("parameter_name", "weight")
+        # PEFT wraps a module once for each of its `target_parameters`.
+        name = wrappers.plain_name(f"{path.replace('.base_layer', '')}.{parameter}")
+        theirs: Any = getattr(layer.get_base_layer(), parameter, None)
         own: Any = ours.get(name)
-        if not all(is_plain(each) and each.is_floating_point() for each in (own, theirs)):
+        if not (is_plain(theirs) and (is_plain(own) or isinstance(own, PackedWeight))):
             continue
         if own.shape != theirs.shape or has_quantized_layers(layer):
             continue
-        dtypes = {own.dtype, theirs.dtype}
-        coarser = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        is_rounded_twice = dtypes == {torch.float16, torch.bfloat16}
-        tolerance = torch.finfo(coarser).eps if is_rounded_twice else 1e-5
-        own, theirs = (weight.detach()[0].to("cpu", coarser) for weight in (own, theirs))
-        if not torch.allclose(own, theirs, rtol=tolerance, atol=1e-7):
+        if own.is_floating_point() and theirs.is_floating_point() and not _begin_alike(own, theirs):
             raise UnsupportedAdapterError(
                 f"the engine's {name} is not the adapter's base weight. If the engine took the "
                 "model with its adapter enabled, that would count twice: make or update the engine "
                 "inside disable_adapter(). For another base, load the adapter's saved folder"
             )
+
+
+def _begin_alike(own: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Compare a weight's first row, or each expert's, apart from the engine's own rounding."""
+    dtypes = {own.dtype, theirs.dtype}
+    coarser = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    is_rounded_twice = dtypes == {torch.float16, torch.bfloat16}
+    relative, absolute = torch.finfo(coarser).eps if is_rounded_twice else 1e-5, 1e-7
+    if isinstance(own, PackedWeight):
+        rows = own.first_outputs()
+        if own.is_rounded and (is_rounded_twice or coarser != own.dtype):
+            absolute = float(rows.abs().max()) / 50  # Their cast can tip a value by a step or two.
+        given = own.round_like(_first_rows(theirs.mT if own.is_transposed else theirs))
+    else:
+        rows, given = _first_rows(own), _first_rows(theirs)
+    return torch.allclose(rows.to(coarser), given.to(coarser), rtol=relative, atol=absolute)
+
+
+def _first_rows(weight: torch.Tensor) -> torch.Tensor:
+    return torch.atleast_2d(weight.detach()[..., 0, :]).cpu()
 
 
 def _require_same_settings(source: torch.nn.Module, target: torch.nn.Module) -> None:
