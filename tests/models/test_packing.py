@@ -80,6 +80,16 @@ def test_packing_changes_no_bit_of_the_weights_or_of_their_id(family, dtype):
     assert model.digest().startswith(checkpoint_id(second))
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_empty_weights_are_not_taken_for_tied_ones():
+    first, new = (
+        tiny_model("qwen2_moe", seed=seed, shared_expert_intermediate_size=0) for seed in (0, 1)
+    )
+    model, _ = load(first)
+    model.load_weights(new.state_dict())
+    assert_stock_logits(model, new, 20)
+
+
 def resident_bytes():
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

@@ -297,7 +297,8 @@ def _check_copies(
     for name, target, tensor in copies:
         weight = weights[target]
         _check_shape(f"weight {name!r}", tensor, weight)
-        address = id(weight) if isinstance(weight, PackedWeight) else weight.data_ptr()
+        has_memory = weight.numel() and not isinstance(weight, PackedWeight)
+        address = weight.data_ptr() if has_memory else id(weight)
         other_name, other = writers.setdefault((weight.device, address), (name, tensor))
         if not _is_same_memory(tensor, other) and not tensor.to(weight).equal(other.to(weight)):
             raise InvalidArgumentError(
