@@ -130,6 +130,7 @@ async def test_what_a_folder_could_not_say_is_refused():
     [
         ("llama", {}, torch.float32, None),
         ("llama", {}, torch.bfloat16, None),
+        ("llama", {}, torch.float32, "int8"),
         ("llama", {}, torch.bfloat16, "int8"),
         ("gpt2", {"target_modules": ["c_attn"]}, torch.float32, None),
         ("gpt2", {"target_modules": ["c_attn"]}, torch.float32, "int8"),
