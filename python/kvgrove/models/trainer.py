@@ -157,7 +157,7 @@ def _begin_alike(own: torch.Tensor, theirs: torch.Tensor) -> bool:
 
 
 def _first_rows(weight: torch.Tensor) -> torch.Tensor:
-    return torch.atleast_2d(weight.detach()[..., 0, :]).cpu()
+    return weight.detach()[..., 0, :].reshape(-1, weight.shape[-1]).cpu()
 
 
 def _require_same_settings(source: torch.nn.Module, target: torch.nn.Module) -> None:
