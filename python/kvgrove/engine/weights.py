@@ -100,8 +100,7 @@ class WeightsManager:
     def check_base_of(self, adapter: object) -> None:
         """Refuse a live adapter that was trained over other weights."""
         if isinstance(adapter, torch.nn.Module) and isinstance(self._model, TransformersModel):
-            model = self._model
-            require_same_base(adapter, model.stock, model.packed.is_int8, model.digest.read)
+            require_same_base(adapter, self._model.stock, self._model.digest.read)
 
     def update(self, cache: KVCacheManager, named_tensors: WeightSource, label: str | None) -> None:
         """Replace the weights and reset the cache. Call it where the model runs, between steps."""
