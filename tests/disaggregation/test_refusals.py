@@ -19,7 +19,7 @@ from tests.disaggregation.support import (
     traffic,
     until_free,
 )
-from tests.support import greedy, random_tokens
+from tests.support import Checksum, greedy, random_tokens
 from tests.tiny import stock_greedy, tiny_model
 
 PROMPT = random_tokens(101, 0)
@@ -220,3 +220,9 @@ async def test_bad_params_raise():
 def test_bad_options_raise(options, cause):
     with pytest.raises(kg.InvalidArgumentError, match=cause):
         kg.NixlConnector(**{"role": "decode"} | options)
+
+
+def test_a_model_without_a_name_is_refused():
+    connector, cache = kg.NixlConnector("prefill", port=0), kg.CacheConfig(max_tokens=256)
+    with pytest.raises(kg.InvalidArgumentError, match="model_id"):
+        kg.Engine(Checksum(), cache=cache, connector=connector)

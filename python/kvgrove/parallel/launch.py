@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -74,7 +75,8 @@ def new_folder() -> Path:
 
 
 def remove_folder(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    if _is_private(folder):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def find_workers(folder: Path, size: int, joins: bool) -> list[Worker]:
@@ -85,9 +87,8 @@ def find_workers(folder: Path, size: int, joins: bool) -> list[Worker]:
             listener.bind(str(folder / _SOCKET_NAME))
             listener.listen(len(Channels._fields) * size)
             if joins:
-                store = (
-                    _torchrun_store()
-                )  # It must outlive the wait, in case this process hosts it.
+                # The store must outlive the wait, in case this process hosts it.
+                store = _torchrun_store()
                 store.set(_store_key(), str(folder))
             else:
                 for rank in range(1, size):
@@ -101,10 +102,22 @@ def find_workers(folder: Path, size: int, joins: bool) -> list[Worker]:
 def torchrun_folder() -> Path:
     """In another of torchrun's ranks, wait until rank 0 has made its folder."""
     try:
-        return Path(os.fsdecode(_torchrun_store().get(_store_key())))
+        folder = Path(os.fsdecode(_torchrun_store().get(_store_key())))
     except RuntimeError as error:
         text = f"rank 0 has made no engine within {STARTUP_TIMEOUT_S:g} s of this rank"
         raise DeviceError(text) from error
+    if not _is_private(folder):  # Anybody can write to the store, and messages are pickles.
+        raise DeviceError(f"torchrun's store names {folder}, which is not a private folder of ours")
+    return folder
+
+
+def _is_private(folder: Path) -> bool:
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    is_own = status.st_uid == os.getuid() and status.st_mode == stat.S_IFDIR | stat.S_IRWXU
+    return is_own and folder.name.startswith("kvgrove-")
 
 
 def connect(folder: Path, rank: int) -> Channels[Channel]:

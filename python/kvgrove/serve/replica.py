@@ -29,6 +29,9 @@ from kvgrove.serve.tenants import Tenant
 
 _log = logging.getLogger("kvgrove")
 
+_PREFILL_TIMEOUT_S = 300.0
+"""After so long without a prefill replica's answer, the decoder computes the prompt."""
+
 _STREAM_INTERVAL_S = 0.1
 """The time between a stream's messages. Each is a call through Ray."""
 
@@ -203,18 +206,23 @@ class Replica(_EngineActor):
             return request
         response = self._prefillers.prefill.remote(request, keys=request.prefix_keys)
         try:
-            params = await response
+            async with asyncio.timeout(_PREFILL_TIMEOUT_S):
+                params = await response
         except asyncio.CancelledError:
             response.cancel()  # type: ignore[no-untyped-call]
             raise
         except Exception as error:
+            response.cancel()  # type: ignore[no-untyped-call]
             _log.warning("no prefill replica took a prompt: %s", type(error).__name__)
             params = None
         if params is not None:
             connector = self._connector("decode")
             address = Address(params["remote_host"], params["remote_port"])
             if not connector.allows(address):  # Prefill replicas come and go.
-                connector.peers = [*connector.peers, str(address)]
+                try:
+                    connector.peers = [*connector.peers, str(address)]
+                except InvalidArgumentError as error:  # The decoder then computes the prompt.
+                    _log.warning("cannot fetch from a prefill replica: %s", error)
         return replace(request, kv_transfer_params=params)
 
     async def _ask_both_kinds(self, method: str, *args: object) -> list[Any]:

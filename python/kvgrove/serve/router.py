@@ -127,6 +127,7 @@ class PrefixRouter(RequestRouter):
         self._views = list(self._by_view)
         for view in earlier.keys() - self._by_view.keys():
             self.index.forget(view)
+            earlier[view].is_removed = True
         for view in self._by_view.keys() - earlier.keys():
             self._settings = self._by_view[view].replica_metadata
             self._has_settings.set()
@@ -163,6 +164,7 @@ class _Replica(RunningReplica):
     def __init__(self, replica_info: Any, index: PrefixIndex) -> None:
         super().__init__(replica_info)
         self._index, self.view, self.is_asked = index, ReplicaView(), False
+        self.is_removed = False
 
     def ask(self, method: str, *args: object) -> Any:
         name = uuid.uuid4().hex
@@ -177,6 +179,8 @@ class _Replica(RunningReplica):
         is_limited = self.max_ongoing_requests < UNLIMITED_REQUESTS
         is_http = pr.metadata.is_http_request
         result = super().try_send_request(pr, with_rejection and (is_limited or not is_http))
-        assignment, loop = self._index.assign(routing.keys, self.view), asyncio.get_running_loop()
+        # It may have been removed since it was chosen, and must not come back into the index.
+        keys = PrefixKeys() if self.is_removed else routing.keys
+        assignment, loop = self._index.assign(keys, self.view), asyncio.get_running_loop()
         result.add_done_callback(lambda _: loop.call_soon_threadsafe(self.view.end, assignment))
         return Response(result, routing, self.view, is_limited) if is_http else result

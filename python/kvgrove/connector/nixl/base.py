@@ -53,6 +53,11 @@ class KVTransfer:
 
     def __init__(self, connector: NixlConnector, cache: KVCacheManager, run: RunInThread) -> None:
         cache.pool.require_bytes()
+        if not cache.identity.key:
+            raise InvalidArgumentError(
+                "a NixlConnector needs the model to have a model_id, or a peer's other weights "
+                "could not be told from these"
+            )
         self.connector = connector
         self._cache = cache
         self._run = run
