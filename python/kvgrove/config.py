@@ -1,6 +1,7 @@
 """What a cache, a scheduler and the caches of adapters are made from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -204,9 +205,9 @@ class TenantConfig:
 
 def _scales(scales: object) -> tuple[tuple[float, ...], ...]:
     plain = checks.plain("kv_scales", scales)
-    if isinstance(plain, str) or not isinstance(plain, Iterable):
+    if isinstance(plain, str | bytes | Mapping | AbstractSet) or not isinstance(plain, Iterable):
         raise ArgumentTypeError(
-            f"kv_scales must have an entry for each layer, and not be {plain!r}"
+            f"kv_scales must be a list with an entry for each layer, and not {plain!r}"
         )
     pairs = [
         given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)

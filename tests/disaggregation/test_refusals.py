@@ -178,6 +178,26 @@ async def test_a_write_after_the_decoders_deadline_cannot_arrive():
         assert result.cached_tokens == 96
 
 
+@pytest.mark.parametrize("running", ["continue", "recompute"])
+async def test_a_result_names_the_weights_that_were_replaced_during_its_transfer(running):
+    new = tiny_model("llama", seed=1)
+    async with (
+        new_prefiller() as prefiller,
+        Relay() as relay,
+        new_decoder(relay.address, model_id="old") as decoder,
+    ):
+        params = relay.reroute(await prefill(prefiller, PROMPT))
+        call = asyncio.create_task(decoder.generate(PROMPT, greedy(6), kv_transfer_params=params))
+        await relay.has_request.wait()
+        await decoder.update_weights(new, running=running)
+        relay.forward.set()
+        result = await call
+        is_mixed = result.outputs[0].token_ids != stock_greedy(new, PROMPT, 6)
+        assert is_mixed == (running == "continue")
+        assert result.earlier_model_ids == (("old",) if is_mixed else ())
+        await until_free(prefiller, decoder)
+
+
 async def test_bad_params_raise():
     async with pair() as (prefiller, decoder), new_engine(None) as plain:
         params = await prefill(prefiller, PROMPT)

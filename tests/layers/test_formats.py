@@ -122,3 +122,9 @@ async def test_another_window_format_or_scale_never_matches(device):
 def test_bad_formats_are_refused(options, text):
     with pytest.raises(kg.InvalidArgumentError, match=text):
         new_cache([kg.Attention(1, 8)], 64, **options)
+
+
+@pytest.mark.parametrize("scales", [{1: 0.5, 2: 0.25}, {0.5, 0.25}, b"12"])
+def test_scales_that_are_no_list_are_refused(scales):
+    with pytest.raises(kg.ArgumentTypeError, match="kv_scales must be a list"):
+        kg.CacheConfig(kv_dtype=FP8, kv_scales=scales)

@@ -143,9 +143,12 @@ class OutputProcessor:
         return collector
 
     def note_new_weights(self, old_model_id: str | None) -> None:
-        """Note the weights that have been replaced, for each request that has had a step."""
+        """Note the weights that have been replaced, for each request that has begun under them.
+
+        One that waits for a load has had no step, but it will go on over their K and V.
+        """
         for request, collector in self.collectors.items():
-            if request.queued_s is not None:
+            if request.queued_s is not None or request.sequences:
                 collector.earlier_model_ids += (old_model_id,)
 
     def process(self, events: list[RequestEvent], model_id: str | None) -> list[Stop]:
