@@ -14,7 +14,6 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette import types as asgi
 
-from kvgrove.connector.nixl.channel import Address
 from kvgrove.connector.nixl.connector import NixlConnector
 from kvgrove.errors import InvalidArgumentError
 from kvgrove.serve import OpenEngine
@@ -212,9 +211,10 @@ class Replica(_EngineActor):
             params = None
         if params is not None:
             connector = self._connector("decode")
-            address = Address(params["remote_host"], params["remote_port"])
-            if not connector.allows(address):  # Prefill replicas come and go.
-                connector.peers = [*connector.peers, str(address)]
+            host, port = params["remote_host"], params["remote_port"]
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            if address not in connector.peers:  # Prefill replicas come and go.
+                connector.peers = [*connector.peers, address]
         return replace(request, kv_transfer_params=params)
 
     async def _ask_both_kinds(self, method: str, *args: object) -> list[Any]:
