@@ -38,6 +38,7 @@ test-models: build
 # Two and four ranks, every tiny family, and ranks that hang or are killed.
 test-ranks: build
 	$(BIN)/pytest tests/parallel/every_case.py
+	KVGROVE_LONG_TESTS=1 $(BIN)/pytest tests/disaggregation/test_ranks.py
 
 # lm-eval and guidellm against a real server, with a downloaded model.
 test-harnesses: build $(HARNESSES)/installed
@@ -73,8 +74,11 @@ lint: build
 	cargo clippy --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --no-deps -p kvgrove-core -p kvgrove-kernels
 
-bench bench-quick: build
-	@$(BIN)/python -m benches $(if $(filter bench-quick,$@),--quick) $(PARTS) $(if $(TRACE),--trace "$(TRACE)") $(if $(CHART),--chart "$(CHART)")
+bench: build
+	@$(BIN)/python -m benches $(if $(QUICK),--quick) $(PARTS) $(if $(TRACE),--trace "$(TRACE)") $(if $(CHART),--chart "$(CHART)")
+
+bench-quick: QUICK = 1
+bench-quick: bench
 
 # Writes gpu-report.md in under 9 minutes. It needs a GPU, and an installed kvgrove[cuda] or the
 # extension from `make build`; no Rust or network. DEVICE=cpu rehearses it at a tiny size.

@@ -54,7 +54,11 @@ class PackedWeights:
         """Say whether the matrices would take no more memory, or a small share of what is free."""
         if self._replaces or self.is_int8:
             return True
-        size_bytes = sum(part.get_parameter("weight").nbytes for part in filter(is_packable, parts))
+        size_bytes = sum(
+            weight.nbytes
+            for part in parts
+            for weight in (part.parameters() if is_packable(part) else int8.grouped_experts(part))
+        )
         return size_bytes <= _MAX_SHARE_OF_FREE_MEMORY * free_bytes(torch.device("cpu"))
 
     def linear(self, *linears: torch.nn.Module) -> CpuLinear:
@@ -134,7 +138,8 @@ class PackedWeights:
         is_transposed: bool,
         may_replace: bool,
     ) -> None:
-        packed = PackedWeight.new(weight, matrices, part, is_transposed)
+        packed = PackedWeight.in_matrices(weight, matrices, part, is_transposed)
+        packed.is_rounded = id(weight) in self._rounded
         if self._replaces and may_replace and not isinstance(weight, PackedWeight):
             with suppress(RuntimeError):  # Something holds a view of it, and would miss updates.
                 torch.utils.swap_tensors(weight, packed)  # Ties and copies of the module follow.

@@ -21,6 +21,7 @@ from kvgrove.errors import (
 )
 from kvgrove.images import PromptImage
 from kvgrove.models import loader
+from kvgrove.models.determinism import IMAGE_REFUSAL
 from kvgrove.models.hf import TransformersModel
 from kvgrove.models.identity import ModelDigest, json_digest, tensor_digests
 from kvgrove.models.image_check import check_images, noise_image
@@ -142,6 +143,9 @@ def add_image_support(
             for_images = _with_template(tokenizer, processor, chat_template)
             if tokenizer and not tokenizer.describe()["chat_template"]:
                 tokenizer = for_images
+            if model.is_deterministic:
+                model.image_refusal = IMAGE_REFUSAL
+                return tokenizer
             if name is None or type(config) is type(model.stock.config):
                 encoder = VisionEncoder(shallow_copy(model.stock), tower_id="")
             else:

@@ -3,6 +3,8 @@
 It keeps its shape, its dtype and its place in the module, so digests, updates, adapters and the
 model's own code treat it as any other. Most operations unpack it for as long as they run. Those
 that a step needs work on the matrices: an embedding's lookup, and the products of routed experts.
+
+Only a write to the whole parameter reaches the matrices. A view of it is a view of a copy.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
-from kvgrove._native import CpuLinear
+from kvgrove._native import CpuLinear, cpu_isas
 
 _NEED_NO_VALUES = {
     *("shape", "dtype", "device", "layout", "ndim", "itemsize", "nbytes", "requires_grad", "grad"),
@@ -34,6 +36,9 @@ class PackedWeight(torch.Tensor):
     part: int
     is_transposed: bool
 
+    is_rounded = False
+    """Whether the matrices have 8 bits for each value."""
+
     keeps_reads = False
     """Whether to keep the dense values when they are next read, because each step reads them."""
 
@@ -41,7 +46,7 @@ class PackedWeight(torch.Tensor):
     _is_param = True  # This makes it an instance of `Parameter`.
 
     @staticmethod
-    def new(
+    def in_matrices(
         like: torch.Tensor, matrices: Sequence[CpuLinear], part: int, is_transposed: bool
     ) -> "PackedWeight":
         weight = torch.Tensor._make_wrapper_subclass(  # noqa: SLF001
@@ -82,6 +87,19 @@ class PackedWeight(torch.Tensor):
         rows = as_rows(self.matrices[0].rows(self.part, flat), self.dtype)
         return rows.view(*indices.shape, rows.shape[1])
 
+    def first_outputs(self) -> torch.Tensor:
+        """Return the first output's weights in each matrix, as `[matrices, inputs]`."""
+        first = np.zeros(1, np.int64)
+        return torch.cat([as_rows(one.rows(self.part, first), self.dtype) for one in self.matrices])
+
+    def round_like(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return what would be kept of `[outputs, inputs]`, if they were some of its weights."""
+        if not self.is_rounded:
+            return rows
+        threads = torch.get_num_threads()
+        matrix = CpuLinear([(rows.to(self.dtype), None)], cpu_isas()[0], threads, is_int8=True)
+        return as_rows(matrix.weight(0, threads), self.dtype)
+
     def by_expert(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """Multiply each run of rows by its expert. Rows after the last run give zeros."""
         y = x.new_zeros(len(x), self.shape[2])
@@ -109,7 +127,7 @@ class PackedWeight(torch.Tensor):
             match name, args:
                 case "detach" | "data", [PackedWeight() as weight]:
                     return weight
-                case "copy_", [PackedWeight() as weight, value]:
+                case "copy_" | "data", [PackedWeight() as weight, value]:
                     return weight.assign(value)
                 case "embedding", [indices, PackedWeight(is_transposed=False) as weight]:
                     if kwargs.get("max_norm") is None:
@@ -118,7 +136,9 @@ class PackedWeight(torch.Tensor):
                     return weight.unpack_matrix(weight.matrices[args[1]])
                 case "transpose", [PackedWeight(ndim=3) as weight, -2, -1]:
                     like = torch.empty(weight.shape, dtype=weight.dtype, device="meta").mT
-                    return cls.new(like, weight.matrices, weight.part, not weight.is_transposed)
+                    return cls.in_matrices(
+                        like, weight.matrices, weight.part, not weight.is_transposed
+                    )
                 case "_grouped_mm", [x, PackedWeight(ndim=3, is_transposed=True) as weight]:
                     if x.ndim == 2 and [k for k, v in kwargs.items() if v is not None] == ["offs"]:
                         return weight.by_expert(x, kwargs["offs"])
@@ -138,6 +158,14 @@ class PackedWeight(torch.Tensor):
 def unpacked(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor that has memory of its own, packed or not."""
     return tensor.unpack() if isinstance(tensor, PackedWeight) else tensor
+
+
+def holds(weight: torch.Tensor, value: torch.Tensor) -> bool:
+    """Say whether a weight, packed or not, is what it would be if it were given `value`."""
+    if isinstance(weight, PackedWeight) and weight.is_rounded:
+        own, value = (each.mT if weight.is_transposed else each for each in (weight, value))
+        return weight.round_like(value.flatten(0, -2)).equal(own.flatten(0, -2))
+    return value.equal(weight.cpu())
 
 
 def as_rows(bits: "NDArray[np.integer[Any]]", dtype: torch.dtype) -> torch.Tensor:

@@ -53,6 +53,11 @@ class KVTransfer:
 
     def __init__(self, connector: NixlConnector, cache: KVCacheManager, run: RunInThread) -> None:
         cache.pool.require_bytes()
+        if not cache.identity.key:
+            raise InvalidArgumentError(
+                "a NixlConnector needs the model to have a model_id, or a peer's other weights "
+                "could not be told from these"
+            )
         self.connector = connector
         self._cache = cache
         self._run = run
@@ -92,7 +97,10 @@ class KVTransfer:
         """Take note of the step that has been reserved for them."""
 
     def release(self, request: Request) -> None:
-        """Take note that a request has been preempted or has ended, before its blocks are freed."""
+        """Take note that a request has been preempted or has ended, before its blocks are freed.
+
+        For a request that has ended, a second call may follow once they are.
+        """
 
     def free_blocks(self) -> bool:
         """Give up some blocks for a request that finds no room. Return whether there were any."""
