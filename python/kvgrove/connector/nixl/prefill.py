@@ -210,7 +210,7 @@ def _refusal(claim: Claim, lease: Lease | None) -> str | None:
     if claim.identity.weights != lease.identity.weights:
         return "the prefiller has other weights"
     if claim.identity.layout != lease.identity.layout:
-        return "the prefiller's cache has other layers, dtypes, FP8 scales, block size or determinism"
+        return "the prefiller's cache has other layers, dtypes, scales, block size or determinism"
     if not secrets.compare_digest(claim.identity.prompt, lease.identity.prompt):
         return "the prefiller had another prompt, salt or adapter"
     return None
