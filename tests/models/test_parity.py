@@ -86,7 +86,7 @@ def test_a_latent_that_is_not_expanded_by_a_plain_product_is_cached_expanded(dev
 def test_a_mixer_takes_rows_of_equal_length_together(device):
     stock = tiny_model("lfm2")
     model, _ = load(stock, device=device)
-    shapes = []
+    model.fused, shapes = None, []
     model.module.model.layers[0].conv.in_proj.register_forward_pre_hook(
         lambda _, inputs: shapes.append(inputs[0].shape[:2])
     )
@@ -104,6 +104,7 @@ def test_a_step_may_have_no_logit_rows(device):
 
 def test_a_pass_that_skips_a_layer_raises():
     model, _ = load(tiny_model("granite"))
+    model.fused = None
     del model.module.model.layers[1]
     with pytest.raises(ModelError, match="1 of its 2 layers"):
         paged_greedy(model, [[1, 2, 3]], 1)
