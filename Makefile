@@ -11,7 +11,7 @@ PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 export PATH := $(PATH):$(HOME)/.cargo/bin
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: run build test test-rust test-python test-emulator test-models test-ranks test-harnesses test-gpu soak sanitize docs lint bench bench-quick bench-gpu gpu-report rust
+.PHONY: run build test test-rust test-python test-slow test-emulator test-models test-ranks test-harnesses test-gpu soak sanitize docs lint bench bench-quick bench-gpu gpu-report rust
 
 run: build
 	$(BIN)/kvgrove generate --max-tokens 64 --system "$$(cat examples/system_prompt.txt)" \
@@ -28,7 +28,11 @@ test-rust: rust
 
 # Threads that spin while they wait would take the cores from the other process.
 test-python: build
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# Mostly the cases that start several servers or ranks.
+test-slow: build
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m slow
 
 # Every causal language model type of transformers: passed is equal to stock, and xfailed is refused.
 test-models: build

@@ -37,7 +37,6 @@ def test_the_kernel_suites_pass(pytestconfig, tmp_path):
         tmp_path,
         "tests/kernels/test_attention.py",
         "tests/kernels/test_copies.py",
-        "tests/kernels/test_deterministic.py",
         "tests/kernels/test_mover.py",
         "tests/cuda/test_backend.py",
         "tests/cuda/test_fused_layers.py",
@@ -50,6 +49,12 @@ def test_the_kernel_suites_pass(pytestconfig, tmp_path):
     )
     assert status == 0, output
     assert list(tmp_path.glob("run/programs*/*.so")), "the suites ran on another back end"
+
+
+@pytest.mark.slow
+def test_deterministic_attention_passes(pytestconfig, tmp_path):
+    status, output = emulate(pytestconfig, tmp_path, "tests/kernels/test_deterministic.py")
+    assert status == 0, output
 
 
 def test_a_read_out_of_bounds_is_caught(pytestconfig, tmp_path):

@@ -14,6 +14,7 @@ if os.environ.get("KVGROVE_LONG_TESTS"):  # Each further rank is a process. Ther
 
 
 @pytest.mark.parametrize(("family", "prefill_ranks", "decode_ranks"), CASES)
+@pytest.mark.slow
 async def test_the_numbers_of_ranks_may_differ(family, prefill_ranks, decode_ranks):
     async with (
         new_prefiller(family, tensor_parallel_size=prefill_ranks) as prefiller,

@@ -71,6 +71,7 @@ def cached_tokens(answer):
     return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.slow
 def test_a_proxy_gets_one_engines_answers(servers, stock):  # noqa: F811
     prefiller, decoder = servers
     for prompt in random_tokens(150, 0), random_tokens(3, 1):
@@ -97,6 +98,7 @@ def test_a_proxy_gets_one_engines_answers(servers, stock):  # noqa: F811
     decoder.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_a_tenant_cannot_fetch_anothers_blocks(servers):
     (prefiller, decoder), prompt = servers, random_tokens(100, 2)
     params = prefill_over_http(prefiller, "/v1/completions", completion(prompt))
@@ -107,6 +109,7 @@ def test_a_tenant_cannot_fetch_anothers_blocks(servers):
     assert "another prompt, salt or adapter" in decoder.log
 
 
+@pytest.mark.slow
 def test_bad_params_are_a_400(servers):
     prefiller, decoder = servers
     for server, more, cause in [
@@ -126,6 +129,7 @@ def test_a_flag_of_another_role_is_refused(flags, capsys):
     assert "needs --kv-role" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 async def test_the_decoder_hangs_and_then_dies_during_a_write(servers, folder, stock, relay_socket):  # noqa: F811
     decoder, engine = servers[1], new_prefiller(folder, dtype="float32")
 
@@ -173,6 +177,7 @@ async def test_the_decoder_hangs_and_then_dies_during_a_write(servers, folder, s
         await until_free(engine)
 
 
+@pytest.mark.slow
 async def test_the_prefiller_dies_during_a_transfer(servers, folder, stock):  # noqa: F811
     prefiller = servers[0]
     async with Relay() as relay:

@@ -328,6 +328,7 @@ async def test_a_module_under_the_first_fsdp_is_refused_and_its_state_dict_is_no
             await assert_answers_as(engine, model)
 
 
+@pytest.mark.slow
 def test_two_ranks_gather_their_shards(tmp_path):
     command = [sys.executable, "-m", "tests.models.sharded", str(tmp_path)]
     root = Path(__file__).parents[2]

@@ -12,6 +12,7 @@ from tests.support import greedy, random_tokens, until
 from tests.tiny import stock_greedy, tiny_model
 
 
+@pytest.mark.slow
 def test_two_of_torchruns_ranks():
     long_cases = "qwen3_next-", "draft", "sizes1"
     pytest_under_torchrun(2, "tests/parallel/on_ranks.py", "-k", f"not ({' or '.join(long_cases)})")

@@ -126,6 +126,7 @@ def test_a_full_queue_and_then_sigterm(folder, stock, tmp_path):
     assert asyncio.run(cached_tokens()) == 112
 
 
+@pytest.mark.slow
 def test_a_request_that_outlasts_the_drain_is_told_so(folder):
     flags = ["--cache-tokens", 32768, "--max-batch-size", 1, "--drain-s", 0, "--disable-log-stats"]
     with Server(folder, *flags) as server:

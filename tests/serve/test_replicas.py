@@ -202,6 +202,7 @@ async def test_sigterm_ends_requests_flushes_and_leaves_no_process(fleet, folder
         assert await client.cached(KEY, prompt) == 96
 
 
+@pytest.mark.slow
 def test_a_prefill_replica_computes_the_prompts_for_as_long_as_it_lives(folder, stock):
     def ask(prompt):
         answer = client.completions.create(**greedy(prompt, 4))

@@ -72,7 +72,12 @@ def test_a_seed_replays_in_another_process():
     assert story != World(seed + 1).run().story()
 
 
-@pytest.mark.parametrize("name", faults.NAMES)
+SLOW_FAULTS = {"unverified record": pytest.mark.slow}  # Many seeds pass before one shows it.
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=SLOW_FAULTS.get(name, ())) for name in faults.NAMES]
+)
 def test_a_planted_fault_is_caught_and_its_seed_replays_it(name):
     with faults.planted(name):
         first = next(filter(has_failed, map(World, range(500))))

@@ -65,6 +65,7 @@ async def test_greedy_output_equals_stock_transformers(device, family):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", kg.NGramDraft()),
     ],
 )
+@pytest.mark.slow
 async def test_pretrained_models_answer_as_stock(name, draft):
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
