@@ -198,10 +198,12 @@ fn check<E: Element + Default>(seed: u64, dtype: Dtype, tolerance: f64) {
         }
         for (i, (out, expected)) in out.iter().zip(&expected).enumerate() {
             let error = (f64::from(out.load()) - expected).abs();
-            // Dot products of bf16 round the weights too, and values are up to 2.
+            // Dot products of bf16 round the weights too. That moves a result by the same share of
+            // the values' mean deviation, which is at most 2.
             let rounds_weights = dtype == Dtype::BFloat16 && isa.name() == "avx512";
+            let deviation = if rounds_weights { 2.0 } else { 0.0 };
             assert!(
-                error < 2e-5 + tolerance * (expected.abs() + f64::from(u8::from(rounds_weights))),
+                error < 2e-5 + tolerance * (expected.abs() + deviation),
                 "seed {seed}, {}: element {i} is off by {error}",
                 isa.name()
             );
